@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+/// @notice The types, events and errors of `Federation`. Lengths and scores have 18 decimals.
+interface IFederation {
+    enum Phase {
+        Idle,
+        Recording,
+        Attesting,
+        Resolving,
+        Filtering,
+        Opening,
+        Committed,
+        Aborted
+    }
+
+    /// @dev Sets of clients or edges are bitmaps: member i is bit i.
+    /// @param stage The last phase that a transaction began; `phase()` is the one in force.
+    /// @param resolved The chunks of the measurements that are reconstructed.
+    /// @param voted The edges that voted for a model or reported a stale opening.
+    /// @param records A running hash of the recorded manifests.
+    struct Round {
+        Phase stage;
+        uint40 openedAt;
+        uint40 openedBlock;
+        uint40 sealedAt;
+        uint8 resolved;
+        uint8 staleReports;
+        uint64 attested;
+        uint128 recorded;
+        uint128 cohort;
+        uint64 posted;
+        uint64 voted;
+        uint64 named;
+        bytes32 records;
+        bytes32 weightsHash;
+    }
+
+    /// @notice All that a party needs to choose its next step, from one block.
+    struct Status {
+        uint256 number;
+        Phase phase;
+        uint256 blockNumber;
+        uint256 timestamp;
+        bytes32 modelHash;
+        uint256 commits;
+        bytes32 seal;
+        Round round;
+    }
+
+    /// @notice A client's EIP-712 signature, in the compact form of EIP-2098.
+    struct SignedManifest {
+        uint256 client;
+        uint256 norm;
+        bytes32 manifestHash;
+        bytes32 r;
+        bytes32 vs;
+    }
+
+    /// @notice One chunk of 2t + 1 edges' posts, and e more edges whose posts agree with them.
+    struct Agreement {
+        uint256 chunk;
+        uint8[] edges;
+        bytes[] shares;
+        uint8[] witnesses;
+    }
+
+    event RoundOpened(uint256 indexed round, bytes32 modelHash, uint256 uploadBy);
+    event ManifestRecorded(
+        uint256 indexed round, uint256 indexed client, uint256 norm, bytes32 manifestHash
+    );
+    event ManifestSkipped(uint256 indexed round, uint256 indexed client, string reason);
+    event UploadsAttested(uint256 indexed round, uint256 indexed edge, uint256 uploads);
+    event RoundSealed(uint256 indexed round, bytes32 seal, uint256[] cohort);
+    event SharesPosted(uint256 indexed round, uint256 indexed edge, bytes shares);
+    event DistancesReconstructed(
+        uint256 indexed round, uint256 chunk, uint8[] edges, uint8[] witnesses, bytes measurements
+    );
+    event EdgeNamed(uint256 indexed round, uint256 indexed edge, address account, string reason);
+    event FilterPaused(uint256 indexed round, bytes state);
+    event ClientRejected(
+        uint256 indexed round, uint256 indexed client, address account, string reason
+    );
+    event ClientFlagged(
+        uint256 indexed round, uint256 indexed client, address account, uint256 score
+    );
+    /// @notice The model moves by `step` times the weighted mean of the clients' unit directions.
+    /// @param weights One for every enrolled client.
+    /// @param capped Whether the crowd floor lowered the largest weights.
+    event WeightsFixed(
+        uint256 indexed round, bytes32 weightsHash, uint256[] weights, uint256 step, bool capped
+    );
+    event ModelVoted(uint256 indexed round, uint256 indexed edge, bytes32 modelHash);
+    event StaleOpeningReported(uint256 indexed round, uint256 indexed edge, bytes32 weightsHash);
+    /// @notice Round 0 is the owner's first model.
+    event ModelCommitted(uint256 indexed round, bytes32 modelHash);
+    event RoundAborted(uint256 indexed round, string reason);
+
+    error NotTheOwner(address account);
+    error ModelAlreadyPublished(bytes32 modelHash);
+    error NoModel();
+    error RoundInProgress(uint256 round, Phase phase);
+    error WrongRound(uint256 given, uint256 current);
+    error WrongPhase(Phase current, Phase needed);
+    error WrongHash(bytes32 given, bytes32 expected);
+    error AlreadyDone(uint256 edge);
+    error NotRecorded(uint256 uploads);
+    error WrongLength(uint256 given, uint256 expected);
+    error WordOutsideField();
+    error ChunkAlreadyResolved(uint256 chunk);
+    error WrongEdgeCount(uint256 edges, uint256 witnesses);
+    error RepeatedEdge(uint256 edge);
+    error NotPosted(uint256 edge);
+    error SharesDisagree(uint256 edge);
+    error SharesAgree(uint256 edge);
+    error BadVerdict();
+    error NotStale();
+    error NothingOverdue(Phase phase);
+}

@@ -1,0 +1,32 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+/// @notice Sets of clients or edges: member i is bit i.
+library Bitmap {
+    function has(uint256 set, uint256 member) internal pure returns (bool) {
+        return (set >> member) & 1 == 1;
+    }
+
+    function everyone(uint256 total) internal pure returns (uint256) {
+        return (1 << total) - 1;
+    }
+
+    function count(uint256 set) internal pure returns (uint256 total) {
+        unchecked {
+            for (; set != 0; set &= set - 1) {
+                ++total;
+            }
+        }
+    }
+
+    function members(uint256 set) internal pure returns (uint256[] memory list) {
+        list = new uint256[](count(set));
+        uint256 found = 0;
+        for (uint256 member = 0; found < list.length; ++member) {
+            if (has(set, member)) {
+                list[found] = member;
+                ++found;
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+import {Heap} from "./Heap.sol";
+
+/// @notice Keeps every update hidden in a crowd. With w₁ ≥ w₂ ≥ …, the weights after the first
+/// f + 1 must total 2·w₁, so that whichever f are hostile, the rest total thrice their largest.
+library CrowdFloor {
+    /// @dev With finer weights, lattice decoding unmixes a sum of three updates.
+    uint256 internal constant MAX_WEIGHT = 2 ** 12;
+
+    /// @notice Turns at least `hostile + 3` proportions into integer weights that meet the floor.
+    /// @return met False when fewer than `hostile + 3` are positive; `weights` is then unusable.
+    /// @return capped Whether the largest had to be lowered.
+    function enforce(uint256[] memory weights, uint256 hostile)
+        internal
+        pure
+        returns (bool met, bool capped)
+    {
+        uint256 largest;
+        (largest, capped) = _cap(weights, hostile);
+        if (largest == 0) return (false, false);
+        for (uint256 i = 0; i < weights.length; ++i) {
+            weights[i] = (2 * MAX_WEIGHT * weights[i] + largest) / (2 * largest);
+        }
+        (, bool cappedAfterRounding) = _cap(weights, hostile);
+        return (true, capped || cappedAfterRounding);
+    }
+
+    /// @dev Let u be the largest weight after the first f + 1, and `rest` the sum of those after
+    /// it. A cap c ≥ u needs u + rest ≥ 2c; a cap c < u lowers u too, and needs rest ≥ c.
+    function _cap(uint256[] memory weights, uint256 hostile)
+        private
+        pure
+        returns (uint256 largest, bool capped)
+    {
+        uint256 count = weights.length;
+        uint256[] memory ranked = new uint256[](count);
+        for (uint256 i = 0; i < count; ++i) {
+            ranked[i] = weights[i];
+        }
+        uint256 rest = Heap.sumWithoutLargest(ranked, hostile + 2);
+        uint256 cap = Math.min((ranked[count - hostile - 2] + rest) / 2, rest);
+        if (ranked[count - 1] <= cap) return (ranked[count - 1], false);
+        for (uint256 i = 0; i < count; ++i) {
+            if (weights[i] > cap) weights[i] = cap;
+        }
+        return (cap, true);
+    }
+}

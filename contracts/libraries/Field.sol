@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+/// @notice Vectors over the field of p = 2^61 − 1, packed as big-endian 8-byte words.
+library Field {
+    uint256 internal constant P = 2 ** 61 - 1;
+
+    /// @dev 1 in each of a slot's four 64-bit lanes.
+    uint256 private constant ONES = 1 + (1 << 64) + (1 << 128) + (1 << 192);
+    uint256 private constant ABOVE_61_BITS = ONES * (7 << 61);
+
+    /// @notice Whether every word is below p. The length must be a multiple of 8.
+    function isCanonical(bytes calldata words) internal pure returns (bool) {
+        uint256 seen;
+        uint256 ones = ONES;
+        assembly ("memory-safe") {
+            // A word is below p exactly when both it and its successor fit 61 bits. A carry can
+            // leave a lane only if that lane's own word already fails.
+            let at := words.offset
+            let tail := mod(words.length, 32)
+            for { let end := add(at, sub(words.length, tail)) } lt(at, end) { at := add(at, 32) } {
+                let lanes := calldataload(at)
+                seen := or(seen, or(lanes, add(lanes, ones)))
+            }
+            // Shift out the bytes that follow the vector; with no tail, that is all 32.
+            let last := shr(sub(256, shl(3, tail)), calldataload(at))
+            seen := or(seen, or(last, add(last, ones)))
+        }
+        return seen & ABOVE_61_BITS == 0;
+    }
+
+    /// @notice Σ factors[i] · vectors[i] mod p, for at most 64 canonical vectors of one length.
+    function combine(bytes[] calldata vectors, uint256[] memory factors)
+        internal
+        pure
+        returns (bytes memory sum)
+    {
+        sum = new bytes(vectors[0].length);
+        // (calldata offset, factor) pairs, so that the inner loop decodes nothing.
+        uint256[] memory terms = new uint256[](2 * vectors.length);
+        for (uint256 i = 0; i < vectors.length; ++i) {
+            bytes calldata vector = vectors[i];
+            uint256 offset;
+            assembly ("memory-safe") {
+                offset := vector.offset
+            }
+            (terms[2 * i], terms[2 * i + 1]) = (offset, factors[i]);
+        }
+        _accumulate(sum, terms);
+    }
+
+    /// @dev Four words a step, as two pairs of 128-bit lanes: a product takes 122 bits, which
+    /// leaves room to add 64 of them. The last step may spill into the padding of `sum`, which
+    /// Solidity allocates and never reads.
+    function _accumulate(bytes memory sum, uint256[] memory terms) private pure {
+        assembly ("memory-safe") {
+            function reduce(pair, primes) -> reduced {
+                // 2^61 ≡ 1, so add what lies above bit 61 (67 bits at most) to what lies below.
+                let above := 0x7ffffffffffffffff0000000000000007ffffffffffffffff
+                pair := add(and(pair, primes), and(shr(61, pair), above))
+                pair := add(and(pair, primes), and(shr(61, pair), above))
+                // Now below 2p. Subtract p where adding 1 would reach bit 61.
+                let one := 0x100000000000000000000000000000001
+                reduced := and(add(pair, and(shr(61, add(pair, one)), one)), primes)
+            }
+            let primes := 0x1fffffffffffffff00000000000000001fffffffffffffff
+            let end := add(terms, shl(5, mload(terms)))
+            for { let at := 0 } lt(at, mload(sum)) { at := add(at, 32) } {
+                let high := 0
+                let low := 0
+                for { let term := add(terms, 32) } lt(term, end) { term := add(term, 64) } {
+                    let lanes := calldataload(add(mload(term), at))
+                    let factor := mload(add(term, 32))
+                    high := add(high, mul(and(shr(64, lanes), primes), factor))
+                    low := add(low, mul(and(lanes, primes), factor))
+                }
+                let words := or(shl(64, reduce(high, primes)), reduce(low, primes))
+                mstore(add(add(sum, 32), at), words)
+            }
+        }
+    }
+}

@@ -1,0 +1,42 @@
+"""Compiles the contracts into the artifacts that ship in the package."""
+
+import json
+from contextlib import chdir
+from pathlib import Path
+
+import solcx
+import yaml
+
+ROOT = Path(__file__).parent.parent
+SHIPPED = ROOT / "fl_chain" / "chain" / "artifacts"
+
+
+def compile_artifacts() -> dict[str, str]:
+    """The text of each deployable contract's artifact, by file name."""
+    compiler = yaml.safe_load((ROOT / "brownie-config.yaml").read_text())["compiler"]
+    solc = compiler["solc"]
+    paths = [ROOT / "contracts/Federation.sol", *sorted(ROOT.glob("contracts/rules/*.sol"))]
+    sources = {path.relative_to(ROOT).as_posix(): path for path in paths}
+    request = {
+        "language": "Solidity",
+        "sources": {name: {"content": path.read_text()} for name, path in sources.items()},
+        "settings": {
+            "evmVersion": compiler["evm_version"],
+            "optimizer": solc["optimizer"],
+            "remappings": solc["remappings"],
+            "outputSelection": {name: {"*": ["abi", "evm.bytecode.object"]} for name in sources},
+        },
+    }
+    with chdir(ROOT):
+        output = solcx.compile_standard(request, solc_binary=f"tools/solc-v{solc['version']}")
+    artifacts = {}
+    for name, path in sources.items():
+        contract = output["contracts"][name][path.stem]
+        artifact = {"abi": contract["abi"], "bytecode": contract["evm"]["bytecode"]["object"]}
+        artifacts[f"{path.stem}.json"] = json.dumps(artifact, indent=1) + "\n"
+    return artifacts
+
+
+if __name__ == "__main__":
+    for file_name, text in compile_artifacts().items():
+        (SHIPPED / file_name).write_text(text)
