@@ -1,0 +1,1 @@
+"""The contract's typed bindings, transactions, the embedded Anvil and a run's chain archive."""

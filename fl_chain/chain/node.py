@@ -1,0 +1,123 @@
+"""JSON-RPC to one Ethereum node: requests, and signed transactions."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import urllib3
+
+from fl_chain.errors import ChainError
+from fl_chain.protocol.identity import Identity
+from fl_chain.protocol.parameters import Address
+
+TRANSACTION_GAS_CAP = 2**24  # EIP-7825
+_TIMEOUT_SECONDS = 300
+
+
+class RpcError(ChainError):
+    """The node answered with an error; `data` is what a reverting call returned."""
+
+    def __init__(self, method: str, error: dict[str, Any]) -> None:
+        super().__init__(f"the node refused {method}: {error.get('message')}")
+        self.data = error.get("data")
+
+
+@dataclass(frozen=True)
+class Transaction:
+    """A mined transaction: its signed bytes, and its receipt as the node gave it."""
+
+    raw: bytes = field(repr=False)
+    receipt: dict[str, Any] = field(repr=False)
+
+    @property
+    def hash(self) -> str:
+        return str(self.receipt["transactionHash"])
+
+    @property
+    def gas(self) -> int:
+        return int(self.receipt["gasUsed"], 16)
+
+    @property
+    def succeeded(self) -> bool:
+        return int(self.receipt["status"], 16) == 1
+
+
+def to_hex(data: bytes) -> str:
+    return "0x" + data.hex()
+
+
+def from_hex(text: str) -> bytes:
+    return bytes.fromhex(text.removeprefix("0x"))
+
+
+class Node:
+    """Speaks to the node directly: a round makes hundreds of small requests, and web3's layers
+    cost several times what the node spends on one."""
+
+    def __init__(self, url: str) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise ChainError("the chain's RPC address must start with http:// or https://")
+        self.url = url
+        self.sent: list[Transaction] = []
+        self._pool = urllib3.PoolManager(retries=False, timeout=_TIMEOUT_SECONDS)
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def request(self, method: str, *params: object) -> Any:
+        body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        try:
+            reply = json.loads(self._pool.request("POST", self.url, json=body).data)
+        except (urllib3.exceptions.HTTPError, ValueError) as error:
+            # The URL's path often holds an API key, so name the host alone.
+            host = self.url.split("/")[2].rpartition("@")[2]
+            raise ChainError(f"no JSON-RPC answer from {host}: is the chain running?") from error
+        if "error" in reply:
+            raise RpcError(method, reply["error"])
+        return reply["result"]
+
+    @cached_property
+    def chain_id(self) -> int:
+        return int(self.request("eth_chainId"), 16)
+
+    @cached_property
+    def gas_limit(self) -> int:
+        """Every transaction offers this much: unused gas is free, and an estimate can be overtaken
+        by another edge's transaction, as when an attestation turns out to seal the round."""
+        block = self.request("eth_getBlockByNumber", "latest", False)
+        return min(TRANSACTION_GAS_CAP, int(block["gasLimit"], 16))
+
+    def gas_price(self) -> int:
+        return int(self.request("eth_gasPrice"), 16)
+
+    def send(self, sender: Identity, to: Address | None, data: bytes) -> Transaction:
+        from eth_account import Account  # slow to import, and clients never need it
+
+        nonce = self.request("eth_getTransactionCount", to_hex(sender.address), "latest")
+        fields = {
+            "chainId": self.chain_id,
+            "nonce": int(nonce, 16),
+            "gas": self.gas_limit,
+            "gasPrice": self.gas_price(),
+            "to": to or b"",
+            "data": data,
+        }
+        return self.send_raw(
+            Account.sign_transaction(fields, sender.signing_secret).raw_transaction
+        )
+
+    def send_raw(self, raw: bytes) -> Transaction:
+        receipt = self.wait_for(self.request("eth_sendRawTransaction", to_hex(bytes(raw))))
+        self.sent.append(Transaction(bytes(raw), receipt))
+        return self.sent[-1]
+
+    def wait_for(self, transaction_hash: str) -> dict[str, Any]:
+        deadline, pause = time.monotonic() + _TIMEOUT_SECONDS, 0.001
+        while time.monotonic() < deadline:
+            time.sleep(pause)
+            if receipt := self.request("eth_getTransactionReceipt", transaction_hash):
+                return dict(receipt)
+            pause = min(2 * pause, 1)
+        raise ChainError(f"transaction {transaction_hash} was not mined in {_TIMEOUT_SECONDS} s")

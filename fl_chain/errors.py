@@ -1,0 +1,33 @@
+"""Every error that fl-chain raises on purpose. Each message names the cause."""
+
+
+class FlChainError(Exception):
+    """The base class; the command line prints these as one line."""
+
+
+class InputError(FlChainError, ValueError):
+    """A setting, a file or an argument cannot be used."""
+
+
+class UnusableUpdate(InputError):
+    """An update is zero, not finite or out of range, so its client sits the round out."""
+
+
+class SetupError(FlChainError):
+    """A program or a download that fl-chain needs is not to be had."""
+
+
+class Refusal(FlChainError):
+    """A party would not, or could not, do what another asked; or its answer was invalid."""
+
+
+class ChainError(FlChainError):
+    """The chain's node failed or refused a request."""
+
+
+class Reverted(ChainError):
+    """The contract refused a call."""
+
+
+class RoundFailed(FlChainError):
+    """A round ended, or can go no further, without a new model."""

@@ -1,0 +1,1 @@
+"""Hostile behaviour, kept apart from the honest parties."""

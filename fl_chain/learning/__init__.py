@@ -1,0 +1,1 @@
+"""Models, data and local training, on torch."""

@@ -1,0 +1,103 @@
+"""The requests that an edge answers, and the way that they reach it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from fl_chain.errors import Refusal
+from fl_chain.protocol.messages import Receipt, Upload
+from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import Address
+from fl_chain.sharing.shamir import Coalition
+
+Answer = TypeVar("Answer")
+
+
+class Request(Generic[Answer]):
+    """Clients may send `GetModel` and `Submit`; the others are for edges."""
+
+
+@dataclass(frozen=True)
+class GetModel(Request[bytes]):
+    model_hash: bytes
+
+
+@dataclass(frozen=True)
+class Submit(Request[list[Receipt]]):
+    """Answered with the edge's own receipt and those of the peers that it relayed to."""
+
+    upload: Upload
+
+
+@dataclass(frozen=True)
+class Offer(Request[set[int]]):
+    """Names uploads by client and manifest hash; answered with the clients that the edge wants."""
+
+    round: int
+    manifest_hashes: dict[int, bytes]
+
+
+@dataclass(frozen=True)
+class Relay(Request[list[Receipt]]):
+    """Answered with the edge's receipt, unless it is too late to promise anything."""
+
+    upload: Upload
+
+
+@dataclass(frozen=True)
+class GetUpload(Request[Upload]):
+    round: int
+    client: int
+
+
+@dataclass(frozen=True)
+class GetSeeds(Request[bytes]):
+    """Answered with a box sealed to the caller's registered key."""
+
+    round: int
+    client: int
+    coalitions: tuple[Coalition, ...]
+
+
+@dataclass(frozen=True)
+class GetShareOfSum(Request[bytes]):
+    round: int
+    weights_hash: bytes
+
+
+class Transport(Protocol):
+    """One party's way to the edges. It must tell an edge, truly, who is calling, and keep what is
+    said from anyone else. It need not vouch for answers: every party checks what it gets."""
+
+    def send(self, edge: int, request: Request[Answer]) -> Answer:
+        """Raises `Refusal` if the edge refuses or cannot be reached."""
+
+
+class Service(Protocol):
+    def handle(self, caller: Address, request: Request[Answer]) -> Answer: ...
+
+
+@dataclass(frozen=True)
+class MemoryTransport:
+    """Calls edges that live in this process."""
+
+    caller: Address
+    find_edge: Callable[[int], Service]
+
+    def send(self, edge: int, request: Request[Answer]) -> Answer:
+        return self.find_edge(edge).handle(self.caller, request)
+
+
+def fetch_model(transport: Transport, edges: Iterable[int], model_hash: bytes) -> Model:
+    """The model with this hash, from the first edge that has it."""
+    failures = []
+    for edge in edges:
+        try:
+            model = Model(transport.send(edge, GetModel(model_hash)))
+        except Refusal as refusal:
+            failures.append(f"edge {edge}: {refusal}")
+            continue
+        if model.hash == model_hash:
+            return model
+        failures.append(f"edge {edge}: it sent another model")
+    raise Refusal(f"no edge gave the committed model ({'; '.join(failures)})")

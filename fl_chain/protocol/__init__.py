@@ -1,0 +1,1 @@
+"""The protocol's messages and each party's steps, as functions that do no I/O."""

@@ -1,0 +1,48 @@
+"""An update as a public norm and an integer direction of fixed length: no clipping to tune."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_chain.errors import UnusableUpdate
+from fl_chain.sharing.field import Integers
+
+BOUND = 2**23
+# Rounding moves a direction by at most √d / 2, which is 2^15 at the largest dimension.
+UNIT = BOUND - 2**15
+MIN_SQUARED_NORM = (BOUND - 2**16) ** 2
+MAX_DIMENSION = 2**32
+
+# Norms, steps and scores are fixed-point numbers with 18 decimals.
+ONE = 10**18
+DEFAULT_MAX_NORM = 10**9 * ONE
+# Any smaller norm would be declared with fewer than seven digits.
+MIN_NORM = 10**6
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    norm: int
+    direction: Integers = field(repr=False)
+
+
+def encode(update: NDArray[Any], max_norm: int = DEFAULT_MAX_NORM) -> Encoded:
+    values = update.astype(np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        # Not BLAS, whose sums depend on the number of threads.
+        length = float(np.sqrt(np.einsum("i,i", values, values)))
+    if not MIN_NORM <= length * ONE < max_norm:
+        if not np.isfinite(values).all():
+            raise UnusableUpdate("the update is not finite: it holds NaN or infinity")
+        if not values.any():
+            raise UnusableUpdate("the update is zero")
+        raise UnusableUpdate(
+            f"the update's norm, {length:.3g}, is outside the range from {MIN_NORM / ONE:g} to "
+            f"{max_norm / ONE:g}"
+        )
+    values *= UNIT / length
+    return Encoded(int(length * ONE), np.rint(values, out=values).astype(np.int64))

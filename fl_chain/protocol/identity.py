@@ -1,0 +1,109 @@
+"""A party's keys: EIP-712 signatures, and HPKE boxes sealed to an edge."""
+
+import os
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+import coincurve
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hpke
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from eth_hash.auto import keccak
+
+from fl_chain.errors import Refusal
+from fl_chain.protocol.parameters import Address, EdgeKeys, Roster
+
+SIGNATURE_BYTES = 64
+BOX_OVERHEAD = 48
+
+_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_DOMAIN = b"EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
+_MANIFEST = keccak(b"Manifest(uint256 round,address client,uint256 norm,bytes32 manifestHash)")
+_RECEIPT = keccak(b"Receipt(uint256 round,address client,bytes32 manifestHash)")
+_HALF_ORDER = coincurve.utils.GROUP_ORDER_INT // 2
+
+
+def _secret() -> bytes:
+    return os.urandom(32)
+
+
+@dataclass(frozen=True)
+class Identity:
+    signing_secret: bytes = field(default_factory=_secret, repr=False)
+    sealing_secret: bytes = field(default_factory=_secret, repr=False)
+
+    @cached_property
+    def _signing_key(self) -> coincurve.PrivateKey:
+        return coincurve.PrivateKey(self.signing_secret)
+
+    @cached_property
+    def _sealing_key(self) -> X25519PrivateKey:
+        return X25519PrivateKey.from_private_bytes(self.sealing_secret)
+
+    @cached_property
+    def address(self) -> Address:
+        return _address(self._signing_key.public_key)
+
+    @property
+    def edge_keys(self) -> EdgeKeys:
+        return EdgeKeys(self.address, self._sealing_key.public_key().public_bytes_raw())
+
+    def sign(self, digest: bytes) -> bytes:
+        """In the compact form of EIP-2098: r, then s with the parity in its top bit."""
+        signature = bytearray(self._signing_key.sign_recoverable(digest, hasher=None))
+        signature[32] |= signature.pop() << 7
+        return bytes(signature)
+
+    def unseal(self, box: bytes, purpose: bytes) -> bytes:
+        try:
+            return _SUITE.decrypt(box, self._sealing_key, info=purpose)
+        except InvalidTag:
+            raise Refusal("the sealed seeds were not sealed for this edge and upload") from None
+
+
+def seal(secret: bytes, recipient: EdgeKeys, purpose: bytes) -> bytes:
+    key = X25519PublicKey.from_public_bytes(recipient.sealing_key)
+    return _SUITE.encrypt(secret, key, info=purpose)
+
+
+def signed_by(account: Address, digest: bytes, signature: bytes) -> bool:
+    """Accepts exactly what the contract accepts: an edge must not take what it cannot record."""
+    if len(signature) != SIGNATURE_BYTES:
+        return False
+    parity, s = divmod(int.from_bytes(signature[32:], "big"), 2**255)
+    recoverable = signature[:32] + s.to_bytes(32, "big") + bytes([parity])
+    try:
+        key = coincurve.PublicKey.from_signature_and_message(recoverable, digest, hasher=None)
+    except ValueError:
+        return False
+    return s <= _HALF_ORDER and _address(key) == account
+
+
+def hash_words(*values: int | bytes) -> bytes:
+    """Solidity's keccak256(abi.encode(…)) of unsigned integers, addresses and bytes32."""
+    words = (v.to_bytes(32, "big") if isinstance(v, int) else v.rjust(32, b"\0") for v in values)
+    return keccak(b"".join(words))
+
+
+@lru_cache(maxsize=8)
+def domain_separator(chain_id: int, contract: Address) -> bytes:
+    return hash_words(keccak(_DOMAIN), keccak(b"fl-chain"), keccak(b"1"), chain_id, contract)
+
+
+def manifest_digest(
+    roster: Roster, round_number: int, client: int, norm: int, manifest_hash: bytes
+) -> bytes:
+    return _typed(roster, _MANIFEST, round_number, roster.clients[client], norm, manifest_hash)
+
+
+def receipt_digest(roster: Roster, round_number: int, client: int, manifest_hash: bytes) -> bytes:
+    return _typed(roster, _RECEIPT, round_number, roster.clients[client], manifest_hash)
+
+
+def _typed(roster: Roster, *struct: int | bytes) -> bytes:
+    domain = domain_separator(roster.chain_id, roster.contract)
+    return keccak(b"\x19\x01" + domain + hash_words(*struct))
+
+
+def _address(key: coincurve.PublicKey) -> Address:
+    return Address(keccak(key.format(compressed=False)[1:])[12:])

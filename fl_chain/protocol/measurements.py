@@ -1,0 +1,74 @@
+"""What edges measure and the contract reconstructs; the twin of `Measurements.sol`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isqrt
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_chain.errors import InputError
+from fl_chain.protocol.encoding import BOUND, MIN_SQUARED_NORM, ONE, UNIT, Floats
+from fl_chain.sharing.field import Words
+from fl_chain.sharing.proof import VALIDITY_VALUES
+
+
+def unpack_words(packed: bytes) -> Words:
+    """The field elements in a contract's bytes, which are big-endian."""
+    return np.frombuffer(packed, ">u8").astype(np.uint64)
+
+
+def pack_words(words: Words) -> bytes:
+    return words.astype(">u8").tobytes()
+
+
+def _used(count: int) -> NDArray[np.bool_]:
+    """The cells of a table [norm, validity values, distances] that the packed rows hold."""
+    return np.tri(count, 1 + VALIDITY_VALUES + count, VALIDITY_VALUES, dtype=np.bool_)
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """Values, or one edge's shares of them, by position in the cohort."""
+
+    squared_norms: Words
+    validity: Words
+    squared_distances: Words
+
+    def pack(self) -> bytes:
+        table = np.column_stack([self.squared_norms, self.validity, self.squared_distances])
+        return pack_words(table[_used(len(table))])
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Measurements":
+        """Decodes the bytes of `SharesPosted`, or of a round's `DistancesReconstructed`, joined."""
+        count = (isqrt(25 + len(packed)) - 5) // 2
+        if len(packed) != 4 * count * (count + 5):
+            raise InputError(f"{len(packed)} bytes are not the measurements of any cohort")
+        used = _used(count)
+        table = np.zeros(used.shape, np.uint64)
+        table[used] = unpack_words(packed)
+        norms, validity, lower = np.split(table, [1, 1 + VALIDITY_VALUES], axis=1)
+        return cls(norms[:, 0], validity, lower + lower.T)
+
+    def accepted(self) -> list[int]:
+        """The positions of the clients whose proof holds and whose direction has unit length."""
+        sound = (self.squared_norms >= MIN_SQUARED_NORM) & (self.squared_norms <= BOUND**2)
+        return [int(i) for i in np.flatnonzero(sound & ~self.validity.any(axis=1))]
+
+    def keep(self, positions: Sequence[int]) -> "Measurements":
+        rows = np.array(positions, np.intp)
+        distances = self.squared_distances[np.ix_(rows, rows)]
+        return Measurements(self.squared_norms[rows], self.validity[rows], distances)
+
+    def scaled(self, norms: Sequence[int]) -> list[list[int]]:
+        """|a·x − b·y|² for each pair of accepted directions x, y with norms a, b; exact."""
+        a = np.array(norms, object)
+        weighted = a * self.squared_norms.astype(object)
+        exact = np.outer(a, a) * self.squared_distances.astype(object)
+        exact += np.subtract.outer(a, a) * np.subtract.outer(weighted, weighted)
+        return [list(row) for row in exact]
+
+    def distances(self, norms: Sequence[int]) -> Floats:
+        """The Euclidean distances between the updates, in their own units."""
+        return np.sqrt(np.array(self.scaled(norms), np.float64)) / float(UNIT * ONE)

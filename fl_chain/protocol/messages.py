@@ -1,0 +1,98 @@
+"""What a client uploads, and what it gets back."""
+
+import struct
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from fl_chain.errors import Refusal
+from fl_chain.protocol.identity import BOX_OVERHEAD
+from fl_chain.protocol.parameters import Thresholds
+from fl_chain.sharing.field import P, Words
+from fl_chain.sharing.prg import digest
+
+SEED_BYTES = 32
+_HASH_BYTES = 32
+_FORMAT = 1
+_HEADER = struct.Struct(">B32sQ32s32s")
+# The round, the client and the norm, as an upload's envelope needs them.
+_ENVELOPE_BYTES = 8 + 1 + 12
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Commits to all of an upload. `commitments` go by coalition, and `boxes` by edge."""
+
+    model_hash: bytes
+    timestamp: int
+    vector_hash: bytes
+    proof_hash: bytes
+    commitments: tuple[bytes, ...]
+    boxes: tuple[bytes, ...]
+
+    def encode(self) -> bytes:
+        head = (_FORMAT, self.model_hash, self.timestamp, self.vector_hash, self.proof_hash)
+        return b"".join([_HEADER.pack(*head), *self.commitments, *self.boxes])
+
+    @classmethod
+    def decode(cls, data: bytes, thresholds: Thresholds) -> "Manifest":
+        box_bytes = BOX_OVERHEAD + SEED_BYTES * len(thresholds.coalitions_without(0))
+        first_box = _HEADER.size + _HASH_BYTES * len(thresholds.coalitions)
+        expected = first_box + box_bytes * thresholds.edges
+        if len(data) != expected:
+            raise Refusal(f"the manifest has {len(data)} bytes, not {expected}")
+        version, model_hash, timestamp, vector_hash, proof_hash = _HEADER.unpack_from(data)
+        if version != _FORMAT:
+            raise Refusal(f"the manifest has format {version}, not {_FORMAT}")
+        commitments = cut(data[_HEADER.size : first_box], _HASH_BYTES)
+        boxes = cut(data[first_box:], box_bytes)
+        return cls(model_hash, timestamp, vector_hash, proof_hash, commitments, boxes)
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A client's one message of a round. Edges may relay it: it reveals only the norm."""
+
+    round: int
+    client: int
+    norm: int
+    manifest: bytes = field(repr=False)
+    signature: bytes = field(repr=False)
+    masked_vector: bytes = field(repr=False)
+    masked_proof: bytes = field(repr=False)
+
+    @cached_property
+    def manifest_hash(self) -> bytes:
+        return digest("manifest", self.manifest)
+
+    @property
+    def size(self) -> int:
+        parts = (self.manifest, self.signature, self.masked_vector, self.masked_proof)
+        return _ENVELOPE_BYTES + sum(map(len, parts))
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """An edge's signed promise to relay an upload and to see it recorded."""
+
+    edge: int
+    signature: bytes
+
+
+def cut(data: bytes, size: int) -> tuple[bytes, ...]:
+    return tuple(data[start : start + size] for start in range(0, len(data), size))
+
+
+def write_words(words: Words) -> bytes:
+    return words.astype("<u8", copy=False).tobytes()
+
+
+def read_words(data: bytes, count: int, what: str) -> Words:
+    """A view of exactly `count` field elements."""
+    if len(data) != 8 * count:
+        raise Refusal(f"{what} has {len(data)} bytes, not {8 * count}")
+    words = np.frombuffer(data, "<u8")
+    if words.max() >= P:
+        raise Refusal(f"{what} holds a word that is not below p")
+    return words

@@ -1,0 +1,113 @@
+"""The numbers that a federation agrees on, and who its members are."""
+
+from dataclasses import dataclass
+from math import comb
+from typing import NewType
+
+from fl_chain.errors import InputError
+from fl_chain.sharing.shamir import Coalition, coalitions
+
+MAX_CLIENTS = 100
+MAX_EDGES = 64
+MAX_SEEDS = 512
+MAX_SIZE = 2**32 - 1
+
+Address = NewType("Address", bytes)
+
+
+def default_hostile(clients: int) -> int:
+    """The largest f ≤ 0.3·m with m ≥ 2f + 4, else 0."""
+    return max(0, min(3 * clients // 10, (clients - 4) // 2))
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """m clients, f of them hostile; n edges, t of them colluding, e of those faulty."""
+
+    clients: int
+    hostile: int
+    edges: int
+    colluding: int
+    faulty: int
+
+    @classmethod
+    def of(
+        cls,
+        clients: int,
+        edges: int = 5,
+        colluding: int = 1,
+        faulty: int | None = None,
+        hostile: int | None = None,
+    ) -> "Thresholds":
+        hostile = default_hostile(clients) if hostile is None else hostile
+        return cls(clients, hostile, edges, colluding, colluding if faulty is None else faulty)
+
+    def __post_init__(self) -> None:
+        m, f, n, t, e = self.clients, self.hostile, self.edges, self.colluding, self.faulty
+        if not all(isinstance(count, int) for count in (m, f, n, t, e)):
+            raise InputError(f"counts of clients and edges must be whole numbers, not {self}")
+        if not 3 <= m <= MAX_CLIENTS:
+            raise InputError(f"clients must be from 3 to {MAX_CLIENTS}, not {m}")
+        most = min((m - 3) // 2, (m - 1) // 3)
+        if not 0 <= f <= most:
+            raise InputError(
+                f"hostile_clients must be from 0 to {most} with {m} clients, not {f}: "
+                "f hostile clients need at least 2f+3 and 3f+1 clients"
+            )
+        if t < 1:
+            raise InputError(f"colluding_edges must be at least 1, not {t}, or nothing is private")
+        if not 0 <= e <= t:
+            raise InputError(f"faulty_edges must be from 0 to colluding_edges ({t}), not {e}")
+        if n > MAX_EDGES:
+            raise InputError(f"edges must be at most {MAX_EDGES}, not {n}")
+        if n < 2 * t + 1 + 2 * e:
+            raise InputError(
+                f"colluding_edges={t} and faulty_edges={e} need at least {2 * t + 1 + 2 * e} "
+                f"edges (2t+1+2e), not {n}: add edges or lower one of the two"
+            )
+        if comb(n, t) > MAX_SEEDS:
+            raise InputError(
+                f"{n} edges with colluding_edges={t} need {comb(n, t)} seeds for each update, and "
+                f"the limit is {MAX_SEEDS}: lower one of the two"
+            )
+
+    @property
+    def coalitions(self) -> tuple[Coalition, ...]:
+        return coalitions(self.edges, self.colluding)
+
+    def coalitions_without(self, edge: int) -> list[Coalition]:
+        """The coalitions whose seeds `edge` may hold."""
+        return [coalition for coalition in self.coalitions if edge not in coalition]
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """In seconds of the chain's time; `Roster.Terms` says what each spans."""
+
+    upload: int = 3600
+    relay: int = 600
+    resolve: int = 3600
+
+
+@dataclass(frozen=True)
+class EdgeKeys:
+    account: Address
+    sealing_key: bytes
+
+
+@dataclass(frozen=True)
+class Roster:
+    """All that is public and fixed about a federation. A party that holds it has pinned it."""
+
+    chain_id: int
+    contract: Address
+    thresholds: Thresholds
+    deadlines: Deadlines
+    max_norm: int
+    edges: tuple[EdgeKeys, ...]
+    clients: tuple[Address, ...]
+
+    def context(self, round_number: int, client: int) -> bytes:
+        """What every commitment, sealed box and key of one upload is bound to."""
+        chain, number = self.chain_id.to_bytes(32, "big"), round_number.to_bytes(32, "big")
+        return chain + self.contract + number + self.clients[client]

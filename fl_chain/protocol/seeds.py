@@ -1,0 +1,70 @@
+"""The seeds of one upload: their commitments, their sealed boxes and their streams."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fl_chain.errors import Refusal
+from fl_chain.protocol.identity import Identity, seal
+from fl_chain.protocol.messages import SEED_BYTES, cut
+from fl_chain.protocol.parameters import EdgeKeys
+from fl_chain.sharing.prg import Stream, digest
+from fl_chain.sharing.shamir import Coalition
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """All of an upload's seeds at its client; at an edge, those that it may hold."""
+
+    context: bytes
+    by_coalition: Mapping[Coalition, bytes] = field(repr=False)
+
+    @classmethod
+    def draw(cls, context: bytes, coalitions: Sequence[Coalition]) -> "Seeds":
+        return cls(context, {coalition: os.urandom(SEED_BYTES) for coalition in coalitions})
+
+    @classmethod
+    def unseal(
+        cls,
+        box: bytes,
+        recipient: Identity,
+        context: bytes,
+        commitments: Mapping[Coalition, bytes],
+    ) -> "Seeds":
+        """Opens a box that must hold the seeds of exactly these `commitments`, in their order."""
+        plain = recipient.unseal(box, _purpose(context))
+        if len(plain) != SEED_BYTES * len(commitments):
+            raise Refusal(f"the box does not hold {len(commitments)} seeds")
+        seeds = cls(context, dict(zip(commitments, cut(plain, SEED_BYTES), strict=True)))
+        if seeds.commitments() != commitments:
+            raise Refusal("a seed does not match its commitment")
+        return seeds
+
+    def seal(self, coalitions: Sequence[Coalition], recipient: EdgeKeys) -> bytes:
+        plain = b"".join(self.by_coalition[coalition] for coalition in coalitions)
+        return seal(plain, recipient, _purpose(self.context))
+
+    def commitments(self) -> dict[Coalition, bytes]:
+        return self._derive("seed commitment")
+
+    def vector_streams(self) -> dict[Coalition, Stream]:
+        return self._streams("vector mask")
+
+    def proof_streams(self) -> dict[Coalition, Stream]:
+        return self._streams("proof mask")
+
+    def zero_streams(self, seal_hash: bytes) -> dict[Coalition, Stream]:
+        return self._streams("zero shares", seal_hash)
+
+    def _streams(self, label: str, *extra: bytes) -> dict[Coalition, Stream]:
+        return {coalition: Stream(key) for coalition, key in self._derive(label, *extra).items()}
+
+    def _derive(self, label: str, *extra: bytes) -> dict[Coalition, bytes]:
+        return {
+            coalition: digest(label, self.context, bytes(coalition), seed, *extra)
+            for coalition, seed in self.by_coalition.items()
+        }
+
+
+def _purpose(context: bytes) -> bytes:
+    return digest("sealed seeds", context)

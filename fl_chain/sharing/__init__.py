@@ -1,0 +1,1 @@
+"""Arithmetic on secret shares: numpy and numba, with no torch and no I/O."""

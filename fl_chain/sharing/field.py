@@ -1,0 +1,93 @@
+"""Vectors over the field of p = 2^61 − 1, as arrays of uint64."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+P = 2**61 - 1
+# Words in one step of a long vector: few enough that the working set stays in the L2 cache.
+CHUNK = 8192
+
+Words = NDArray[np.uint64]
+Integers = NDArray[np.int64]
+
+# numba turns a mix of uint64 and plain integers into floats, so kernels use these.
+_P, _LOW_30, _LOW_31 = np.uint64(P), np.uint64(2**30 - 1), np.uint64(2**31 - 1)
+_30, _31, _61 = np.uint64(30), np.uint64(31), np.uint64(61)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def kernel(function: _Function) -> _Function:
+    """Compiles a function on first use, and keeps the machine code on disk."""
+    return cast(_Function, numba.njit(cache=True, nogil=True)(function))
+
+
+@kernel
+def fold(word: np.uint64) -> np.uint64:
+    """A value of at most p + 7 that is congruent to `word`, since 2^61 ≡ 1."""
+    return (word & _P) + (word >> _61)
+
+
+@kernel
+def reduce(word: np.uint64) -> np.uint64:
+    folded = fold(word)
+    return min(folded, folded - _P)  # below p, the difference wraps to something huge
+
+
+@kernel
+def _times_2_to_31(word: np.uint64) -> np.uint64:
+    return (word >> _30) + ((word & _LOW_30) << _31)
+
+
+@kernel
+def product(a: np.uint64, b: np.uint64) -> np.uint64:
+    """a·b for words of 61 bits, reduced to below 2^64 − 2^62. It uses only 32-bit
+    multiplications, which vectorise."""
+    shifted = _times_2_to_31(a) & _P
+    b_low, b_high = b & _LOW_31, (b & _P) >> _31
+    low = (a & _LOW_31) * b_low + (shifted & _LOW_31) * b_high
+    high = ((a & _P) >> _31) * b_low + (shifted >> _31) * b_high
+    return low + _times_2_to_31(high)
+
+
+@kernel
+def _multiply_add(total: Words, factor: int, words: Words) -> None:
+    for i in range(total.size):
+        total[i] = reduce(total[i] + product(np.uint64(factor), words[i]))
+
+
+def multiply_add(total: Words, factor: int, words: Words) -> None:
+    """total += factor·words, in place. Only the low 61 bits of each word count."""
+    if total.shape != words.shape:  # kernels do not check bounds
+        raise ValueError(f"cannot add {words.shape} words to {total.shape}")
+    _multiply_add(total, factor % P, words)
+
+
+def combine(factors: Sequence[int], vectors: Sequence[Words]) -> Words:
+    """Σ factors[i]·vectors[i]."""
+    total = np.zeros(vectors[0].size, np.uint64)
+    for factor, vector in zip(factors, vectors, strict=True):
+        multiply_add(total, factor, vector)
+    return total
+
+
+def embed(integers: NDArray[np.signedinteger[Any]]) -> Words:
+    """The field elements of integers in (−p, p)."""
+    wide = integers.astype(np.int64)
+    wide += (wide >> 63) & P
+    return wide.view(np.uint64)
+
+
+def lift(words: Words) -> Integers:
+    """The integers nearest zero that `words` stand for."""
+    signed = words.astype(np.int64)
+    signed -= (signed > P // 2) * P
+    return signed
+
+
+def chunks(length: int) -> Iterator[slice]:
+    return (slice(start, min(start + CHUNK, length)) for start in range(0, length, CHUNK))

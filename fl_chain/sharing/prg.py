@@ -1,0 +1,39 @@
+"""Hashing under a label for each use, and the generator that expands seeds."""
+
+import numpy as np
+from blake3 import blake3
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+from fl_chain.sharing.field import CHUNK, Words
+
+_ZEROS = memoryview(bytes(16 * CHUNK))
+
+
+def digest(label: str, *parts: bytes | memoryview) -> bytes:
+    """BLAKE3 of `parts`. No two labels, and no two ways to cut the same bytes, hash alike."""
+    hasher = blake3(derive_key_context=f"fl-chain 1 {label}")
+    for part in parts:
+        hasher.update(len(part).to_bytes(8, "big"))
+        hasher.update(part)
+    return hasher.digest()
+
+
+class Stream:
+    """The AES-256-CTR keystream of a key that is used for nothing else."""
+
+    def __init__(self, key: bytes) -> None:
+        # GCM encrypts in counter mode, and OpenSSL runs it on wider AES instructions than its
+        # plain CTR: the same cipher at twice the rate. The tag is never asked for.
+        self._cipher = Cipher(algorithms.AES(key), modes.GCM(bytes(12))).encryptor()
+
+    def read(self, count: int) -> NDArray[np.uint8]:
+        spare = 15  # what update_into may ask for beyond the data
+        out = np.empty(count + spare, np.uint8)
+        for start in range(0, count, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: count - start], out.data[start:])
+        return out[:count]
+
+    def words(self, count: int) -> Words:
+        """The low 61 bits of each word are a field element, within 2^−61 of uniform."""
+        return self.read(8 * count).view("<u8")

@@ -1,0 +1,96 @@
+"""Shamir sharing from seeds (Cramer, Damgård and Ishai, 2005).
+
+A dealer holds a seed for every coalition T of t edges, and publishes y = x + Σ PRG(seed_T).
+Edge k holds the seeds of the coalitions that leave it out, which give it a share of x at the
+point k + 1. Each coalition lacks exactly its own seed.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from itertools import combinations
+from math import prod
+
+import numpy as np
+
+from fl_chain.sharing.field import P, Words, chunks, combine, multiply_add
+from fl_chain.sharing.prg import Stream
+
+Coalition = tuple[int, ...]
+
+
+@cache
+def coalitions(edges: int, colluding: int) -> tuple[Coalition, ...]:
+    return tuple(combinations(range(edges), colluding))
+
+
+@cache
+def _vanishing(coalition: Coalition, edge: int) -> int:
+    """g_T at an edge's point: the polynomial of degree t that is 1 at 0, and 0 on T."""
+    denominator = prod(member + 1 for member in coalition)
+    return prod(member - edge for member in coalition) * pow(denominator, -1, P) % P
+
+
+def mask(secret: Words, streams: Iterable[Stream]) -> None:
+    """Turns x into y, in place."""
+    for stream in streams:
+        for span in chunks(secret.size):
+            multiply_add(secret[span], 1, stream.words(span.stop - span.start))
+
+
+class Share:
+    """One edge's share of a masked vector, derived front to back, a piece at a time."""
+
+    def __init__(self, masked: Words, edge: int, streams: Mapping[Coalition, Stream]) -> None:
+        self._unread = masked
+        self._terms = [(_vanishing(coalition, edge), s) for coalition, s in streams.items()]
+
+    def add_next(self, total: Words, weight: int = 1) -> None:
+        """Adds `weight` times the share's next `total.size` words to `total`."""
+        count = total.size
+        multiply_add(total, weight, self._unread[:count])
+        self._unread = self._unread[count:]
+        for factor, stream in self._terms:
+            multiply_add(total, -weight * factor, stream.words(count))
+
+
+def zero_shares(count: int, edge: int, streams: Mapping[Coalition, Stream]) -> Words:
+    """One edge's shares of `count` zeros, each on its own polynomial of degree 2t.
+
+    Coalition T's seed adds g_T(z)·(r₁·z + … + r_t·z^t): to T, any polynomial that is 0 at 0 and
+    on T is as likely as any other.
+    """
+    total = np.zeros(count, np.uint64)
+    for coalition, stream in streams.items():
+        for power in range(1, len(coalition) + 1):
+            factor = _vanishing(coalition, edge) * (edge + 1) ** power
+            multiply_add(total, factor, stream.words(count))
+    return total
+
+
+def interpolate(shares: Mapping[int, Words], edge: int | None = None) -> Words:
+    """The shares that `edge` must hold, given those of others; with no edge, the secrets."""
+    point = 0 if edge is None else edge + 1
+    factors = []
+    for holder in shares:
+        others = [other for other in shares if other != holder]
+        numerator = prod(point - other - 1 for other in others)
+        factors.append(numerator * pow(prod(holder - other for other in others), -1, P))
+    return combine(factors, list(shares.values()))
+
+
+def lies_on(shares: Mapping[int, Words], basis: Iterable[int], edge: int) -> bool:
+    """Whether `edge`'s shares are on the polynomials through the shares of `basis`."""
+    return np.array_equal(interpolate({k: shares[k] for k in basis}, edge), shares[edge])
+
+
+def find_agreement(shares: Mapping[int, Words], degree: int, liars: int) -> tuple[int, ...] | None:
+    """degree + 1 + liars edges whose shares lie on the same polynomials, if there are any yet.
+
+    The first degree + 1 of them interpolate the right secrets, whatever `liars` edges sent.
+    """
+    needed = degree + 1 + liars
+    # Any needed + liars shares hold enough honest ones, which bounds the search.
+    for edges in combinations(list(shares)[: needed + liars], needed):
+        if all(lies_on(shares, edges[: degree + 1], edge) for edge in edges[degree + 1 :]):
+            return edges
+    return None

@@ -1,0 +1,75 @@
+"""A run on the terminal: a progress bar, and a line for each round."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from fl_chain.simulation.records import RoundRecord, Run
+from fl_chain.simulation.result import list_by
+from fl_chain.simulation.settings import Settings
+
+
+def _listed(indices: Sequence[int]) -> str:
+    return ",".join(map(str, indices)) or "none"
+
+
+class Display:
+    def __init__(self, settings: Settings, visible: bool) -> None:
+        self._settings = settings
+        # No markup and no wrapping: paths and reasons are shown as they are.
+        self._console = Console(quiet=not visible, markup=False, highlight=False, emoji=False)
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            disable=not (visible and self._console.is_terminal),
+        )
+        self._task = self._bar.add_task("starting", total=settings.rounds)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def start(self, contract: str, dimension: int, attackers: Sequence[int]) -> None:
+        settings, counts = self._settings, self._settings.thresholds
+        self._print(
+            f"{counts.clients} clients (f={counts.hostile}), {counts.edges} edges "
+            f"(t={counts.colluding}, e={counts.faulty}), rule {settings.rule}, "
+            f"{dimension:,} parameters"
+        )
+        self._print(f"contract {contract}")
+        if attackers:
+            beyond = f" (more than f={counts.hostile})" if len(attackers) > counts.hostile else ""
+            self._print(f"attackers {_listed(attackers)}: {settings.attack.name}{beyond}")
+
+    def working(self, rounds_done: float, activity: str) -> None:
+        self._bar.update(self._task, completed=rounds_done, description=f"{activity:<10}")
+
+    def round(self, record: RoundRecord) -> None:
+        total = self._settings.rounds
+        parts = [f"round {record.round:>{len(str(total))}}/{total}"]
+        if record.accuracy is not None:
+            parts.append(f"accuracy {record.accuracy:6.2%}")
+        parts.append(f"flagged {_listed(record.flagged)}")
+        if record.named:
+            parts.append(f"edges named {_listed(record.named)}")
+        parts += [f"gas {record.gas:,}", f"model {record.model_hash[:12]}"]
+        self._print("  ".join(parts) + list_by(record.reasons))
+
+    def finish(self, run: Run) -> None:
+        accuracy = "" if run.accuracy is None else f"accuracy {run.accuracy:.2%}, "
+        self._print(f"final {accuracy}model {run.model_hash}")
+        if run.folder:
+            self._print(f"saved in {run.folder}")
+
+    def _print(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)

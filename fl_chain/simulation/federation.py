@@ -1,0 +1,220 @@
+"""A federation in one process: real shares and a real contract, on a development chain."""
+
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from eth_utils.address import to_checksum_address
+from numpy.typing import NDArray
+
+from fl_chain.chain import development
+from fl_chain.chain.abi import SHIPPED
+from fl_chain.chain.anvil import run_anvil
+from fl_chain.chain.contract import FederationContract
+from fl_chain.chain.node import Node
+from fl_chain.chain.state import Phase, Status
+from fl_chain.errors import InputError, Refusal, RoundFailed, UnusableUpdate
+from fl_chain.node.client import Client
+from fl_chain.node.edge import Edge
+from fl_chain.node.transport import MemoryTransport
+from fl_chain.protocol.identity import Identity
+from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import Deadlines, Thresholds
+from fl_chain.protocol.rules import DEFAULT_RULE
+from fl_chain.simulation.arguments import as_sizes, as_vectors, rule_contract
+from fl_chain.simulation.result import RoundResult, Tally, summarise
+
+if TYPE_CHECKING:
+    from web3 import Web3
+
+# The parties take turns on one machine, so a round needs far more time than it would across many.
+# Nobody waits this long: when all are idle, the chain's clock skips ahead.
+_DEADLINES = Deadlines(upload=6 * 3600, relay=3600, resolve=6 * 3600)
+
+
+class LocalFederation:
+    """Private, filtered rounds on vectors of your own. docs/python.md describes the arguments.
+
+    `aggregate` plays a whole round; `begin`, `step` and `finish` play one a phase at a time.
+    """
+
+    def __init__(
+        self,
+        clients: int = 20,
+        edges: int = 5,
+        rule: str = DEFAULT_RULE,
+        *,
+        colluding_edges: int = 1,
+        faulty_edges: int | None = None,
+        hostile_clients: int | None = None,
+        sizes: Sequence[int] | None = None,
+        confirmations: int = 0,
+        rpc: str | None = None,
+        artifacts: str | Path = SHIPPED,
+    ) -> None:
+        self.thresholds = Thresholds.of(
+            clients, edges, colluding_edges, faulty_edges, hostile_clients
+        )
+        if confirmations < 0:
+            raise InputError(f"confirmations must not be negative, not {confirmations}")
+        self._confirmations = confirmations
+        self._sizes = as_sizes(sizes, clients)
+        self._artifacts = Path(artifacts)
+        self._rule = rule_contract(rule, self._artifacts)
+        with ExitStack() as stack:
+            self.anvil = None if rpc else stack.enter_context(run_anvil())
+            self.node = Node(self.anvil.url if self.anvil else str(rpc))
+            stack.callback(self.node.close)
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._deploy()
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops the embedded chain."""
+        self._resources.close()
+
+    @property
+    def address(self) -> str:
+        """The contract's."""
+        return to_checksum_address(self.contract.address)
+
+    @cached_property
+    def web3(self) -> "Web3":
+        from web3 import Web3  # slow to import
+
+        return Web3(Web3.HTTPProvider(self.node.url))
+
+    def aggregate(self, updates: Sequence[Any]) -> RoundResult:
+        """One round. Takes one 1-D array or tensor for each client, or None for an absent one."""
+        self.begin(updates)
+        return self.finish()
+
+    def begin(self, updates: Sequence[Any]) -> None:
+        """Opens a round, in which every client uploads its update."""
+        vectors, dimension = as_vectors(updates, self.thresholds.clients)
+        if self._dimension not in (0, dimension):
+            self._deploy()  # a contract serves one model
+        if self._dimension == 0:
+            self.publish(Model.of({"sum": np.zeros(dimension, np.float32)}))
+        for client, vector in zip(self.clients, vectors, strict=True):
+            if vector is not None:
+                client.fetch_model()
+        self.submit(vectors)
+
+    def publish(self, model: Model) -> None:
+        """The owner commits the first model, and hands it to the edges."""
+        self.contract.publish_model(self.owner, model.hash)
+        self._dimension = model.dimension
+        for edge in self.edges:
+            edge.keep_model(model)
+
+    def submit(self, updates: Sequence[NDArray[Any] | None]) -> None:
+        """Opens a round, for updates of the model that each client has fetched."""
+        if (status := self.contract.status()).phase.running:
+            raise RoundFailed(f"round {status.round} is not over: call finish() first")
+        self._tally = Tally(len(self.node.sent))
+        with self._timed("uploading"):
+            self.contract.open_round(self.owner)
+            for client, update in zip(self.clients, updates, strict=True):
+                try:
+                    if update is None:
+                        raise UnusableUpdate("it had no update")
+                    size = client.submit(update).size
+                    self._tally.upload_bytes = max(self._tally.upload_bytes, size)
+                except (UnusableUpdate, Refusal) as excuse:
+                    self._tally.excuses[client.index] = str(excuse)
+
+    def step(self) -> Phase:
+        """Lets the edges work until the round's phase changes, and returns the new one."""
+        status = self.contract.status()
+        phase = status.phase
+        if not phase.running:
+            return phase
+        with self._timed(phase.name.lower()):
+            while status.phase == phase:
+                if not self._let_an_edge_act():
+                    self._wait(status)
+                status = self.contract.status()
+            if not status.phase.running:
+                while self._let_an_edge_act():  # to name liars, and to fetch the new model
+                    pass
+        return status.phase
+
+    def finish(self) -> RoundResult:
+        """Plays the round to its end. Raises `RoundFailed` if it commits no model."""
+        while self.step().running:
+            pass
+        status = self.contract.status()
+        if status.phase == Phase.IDLE:
+            raise RoundFailed("no round has begun: call begin(updates) first")
+        openings = [edge.opening for edge in self.edges if edge.opening]
+        return summarise(self.contract, status, openings, self._tally)
+
+    def _deploy(self) -> None:
+        self.owner = Identity()
+        edges = [Identity() for _ in range(self.thresholds.edges)]
+        clients = [Identity() for _ in range(self.thresholds.clients)]
+        for payer in (self.owner, *edges):
+            development.fund(self.node, payer.address)
+        self.contract = FederationContract.deploy(
+            self.node,
+            self.owner,
+            thresholds=self.thresholds,
+            edges=[edge.edge_keys for edge in edges],
+            clients=[(c.address, size) for c, size in zip(clients, self._sizes, strict=True)],
+            rule=self._rule,
+            deadlines=_DEADLINES,
+            artifacts=self._artifacts,
+        )
+        self.edges: list[Edge] = [
+            Edge(key, self.contract, self._link(key), self._folder / str(k), self._confirmations)
+            for k, key in enumerate(edges)
+        ]
+        self.clients = [Client(key, self.contract, self._link(key)) for key in clients]
+        self._turns = deque(range(len(edges)))
+        self._dimension = 0
+        self._tally = Tally(len(self.node.sent))
+
+    def _link(self, party: Identity) -> MemoryTransport:
+        return MemoryTransport(party.address, lambda edge: self.edges[edge])
+
+    def _let_an_edge_act(self) -> bool:
+        """Edges take turns, so that each does its part, as when they run side by side."""
+        for _ in self.edges:
+            self._turns.rotate(-1)
+            if self.edges[self._turns[-1]].step():
+                return True
+        return False
+
+    def _wait(self, status: Status) -> None:
+        """Every edge is idle: bring on the confirmations, or else the next deadline."""
+        if self._confirmations:
+            development.mine(self.node, self._confirmations)
+            if self._let_an_edge_act():
+                return None
+        for deadline in status.deadlines(self.contract.roster):
+            if status.now <= deadline:
+                return development.skip_time(self.node, deadline - status.now + 1)
+        raise RoundFailed(
+            f"round {status.round} is stuck while {status.phase.name.lower()}: "
+            f"more than faulty_edges={self.thresholds.faulty} edges are dead or lying"
+        )
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        spent = time.perf_counter() - start
+        self._tally.seconds[phase] = self._tally.seconds.get(phase, 0) + spent

@@ -1,0 +1,46 @@
+"""The files that a run leaves: its model, its summary and its chain."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from fl_chain.chain.archive import Archive
+from fl_chain.chain.contract import FederationContract
+from fl_chain.errors import InputError
+from fl_chain.protocol.model import Model
+
+_FORMAT = 1
+
+
+def fresh_path() -> Path:
+    """A folder under `runs/`, named by the time, that does not exist yet."""
+    stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path("runs", stamp if n == 1 else f"{stamp}-{n}") for n in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists and is not an empty folder: choose another")
+
+
+class RunFolder:
+    def __init__(self, path: Path, contract: FederationContract) -> None:
+        check_unused(path)
+        path.mkdir(parents=True, exist_ok=True)
+        self._path = path
+        self._archive = Archive(path, contract)
+
+    def save(self, model: Model, summary: Mapping[str, object]) -> None:
+        self._archive.update()
+        self._replace("model.safetensors", model.data)
+        document = {"format": _FORMAT, "model_hash": model.hash.hex(), **summary}
+        self._replace("summary.json", (json.dumps(document, indent=2) + "\n").encode())
+
+    def _replace(self, name: str, data: bytes) -> None:
+        """A kill leaves the old file or the new one, never a part."""
+        draft = self._path / f".{name}.draft"
+        draft.write_bytes(data)
+        draft.replace(self._path / name)
