@@ -1,6 +1,8 @@
 """Trains 20 clients on MNIST, 6 of them poisoners, through brownie's chain and build.
 
-Settings follow the function's name: brownie run scripts/round.py main rounds=5 rule=mean
+Settings, and the run folder, follow the function's name:
+
+    brownie run scripts/round.py main rounds=5 rule=mean out=runs/fedavg
 """
 
 from pathlib import Path
@@ -16,7 +18,10 @@ from fl_chain.simulation.training_run import simulate_from
 BUILD = Path(__file__).parent.parent / "build" / "contracts"
 
 
-def main(*assignments: str) -> None:
+def main(*arguments: str) -> None:
+    folders = [Path(a.removeprefix("out=")) for a in arguments if a.startswith("out=")]
+    assignments = [a for a in arguments if not a.startswith("out=")]
+    rpc = cast(HTTPProvider, web3.provider).endpoint_uri
     with one_line_errors():
         settings = Settings.load(None, ["attack.name=label-flip", *assignments])
-        simulate_from(settings, rpc=cast(HTTPProvider, web3.provider).endpoint_uri, artifacts=BUILD)
+        simulate_from(settings, folders[-1] if folders else None, rpc=rpc, artifacts=BUILD)

@@ -104,6 +104,8 @@ class LocalFederation:
     def begin(self, updates: Sequence[Any]) -> None:
         """Opens a round, in which every client uploads its update."""
         vectors, dimension = as_vectors(updates, self.thresholds.clients)
+        if (status := self.contract.status()).phase.running:
+            raise RoundFailed(f"round {status.round} is not over: call finish() first")
         if self._dimension not in (0, dimension):
             self._deploy()  # a contract serves one model
         if self._dimension == 0:
@@ -122,8 +124,6 @@ class LocalFederation:
 
     def submit(self, updates: Sequence[NDArray[Any] | None]) -> None:
         """Opens a round, for updates of the model that each client has fetched."""
-        if (status := self.contract.status()).phase.running:
-            raise RoundFailed(f"round {status.round} is not over: call finish() first")
         self._tally = Tally(len(self.node.sent))
         with self._timed("uploading"):
             self.contract.open_round(self.owner)

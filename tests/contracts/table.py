@@ -1,0 +1,150 @@
+"""Plays a federation's contract by hand, with plain Shamir shares and eth-account's signatures."""
+
+import os
+
+import brownie
+from eth_account import Account
+
+from tests import plain
+
+ONE = 10**18
+UPLOAD, RELAY, RESOLVE = 1000, 200, 3000
+IDLE, RECORDING, ATTESTING, RESOLVING, FILTERING, OPENING, COMMITTED, ABORTED = range(8)
+FIRST_MODEL, NEXT_MODEL = b"\x01" * 32, b"\x02" * 32
+
+
+def reverts(error):
+    """Brownie writes a custom error as `Name: arguments`."""
+    return brownie.reverts(revert_pattern=rf"{error}(: .*)?")
+
+
+def terms(rule, t=1, e=1, f=1, seconds=(UPLOAD, RELAY, RESOLVE), max_norm=1000 * ONE):
+    return (t, e, f, *seconds, max_norm, rule)
+
+
+def builtin(value):
+    """Brownie's return values compare loosely, and crash beside a plain list of integers."""
+    if isinstance(value, tuple | list):
+        return [builtin(item) for item in value]
+    return bytes(value) if isinstance(value, bytes) else value
+
+
+def skip(seconds):
+    brownie.chain.sleep(seconds)
+    brownie.chain.mine()
+
+
+class Table:
+    def __init__(self, rng, rule, clients=6, edges=5, t=1, e=1, f=1, sizes=None):
+        self.rng, self.t, self.e = rng, t, e
+        accounts = brownie.accounts
+        self.owner, self.edges, self.stranger = accounts[0], accounts[1 : edges + 1], accounts[9]
+        self.clients = [Account.create() for _ in range(clients)]
+        self.rule = rule.deploy({"from": self.owner})
+        self.contract = brownie.Federation.deploy(
+            terms(self.rule, t, e, f),
+            [(edge, os.urandom(32)) for edge in self.edges],
+            [(c.address, sizes[i] if sizes else 1) for i, c in enumerate(self.clients)],
+            {"from": self.owner},
+        )
+        self.directions = plain.unit_directions(rng, clients)
+        self.norms = [ONE] * clients
+        self.measurements = plain.measurements_of(self.directions)
+        self.number = 0
+
+    def by(self, edge):
+        return {"from": self.edges[edge]}
+
+    @property
+    def anyone(self):
+        return {"from": self.stranger}
+
+    @property
+    def status(self):
+        return self.contract.status().dict()
+
+    @property
+    def round(self):
+        return self.contract.getRound(self.number).dict()
+
+    def members(self, bitmap):
+        return list(self.contract.members(bitmap))
+
+    def manifest(self, client, norm=None, signer=None, number=None, contract=None, chain_id=None):
+        norm, manifest_hash = self.norms[client] if norm is None else norm, os.urandom(32)
+        message = {
+            "round": self.number if number is None else number,
+            "client": self.clients[client].address,
+            "norm": norm,
+            "manifestHash": manifest_hash,
+        }
+        kinds = ["uint256", "address", "uint256", "bytes32"]
+        types = {"Manifest": [{"name": n, "type": k} for n, k in zip(message, kinds, strict=True)]}
+        domain = {
+            "name": "fl-chain",
+            "version": "1",
+            "chainId": chain_id or brownie.chain.id,
+            "verifyingContract": contract or self.contract.address,
+        }
+        signed = (signer or self.clients[client]).sign_typed_data(domain, types, message)
+        vs = signed.s | (signed.v - 27) << 255
+        return client, norm, manifest_hash, signed.r.to_bytes(32, "big"), vs.to_bytes(32, "big")
+
+    def open(self):
+        if not any(self.contract.modelHash()):
+            self.contract.publishModel(FIRST_MODEL, {"from": self.owner})
+        self.number += 1
+        return self.contract.openRound(self.by(0))
+
+    def record(self, clients=None):
+        clients = range(len(self.clients)) if clients is None else clients
+        return self.contract.record(self.number, [self.manifest(c) for c in clients], self.anyone)
+
+    def attest(self, edge, clients=None):
+        uploads = self.round["recorded"] if clients is None else sum(1 << c for c in clients)
+        return self.contract.attest(self.number, self.round["records"], uploads, self.by(edge))
+
+    def deal(self):
+        self.packed = self.measurements.pack()
+        self.shares = plain.shamir(self.rng, self.packed, 2 * self.t, len(self.edges))
+
+    def post(self, edge, shares=None):
+        shares = self.shares[edge] if shares is None else shares
+        return self.contract.post(self.number, self.status["seal"], shares, self.by(edge))
+
+    def agreement(self, edges=None, witnesses=None, chunk=0):
+        basis = 2 * self.t + 1
+        edges = list(range(basis)) if edges is None else edges
+        witnesses = list(range(basis, basis + self.e)) if witnesses is None else witnesses
+        size = self.contract.CHUNK_BYTES()
+        return chunk, edges, [self.shares[k][chunk * size :][:size] for k in edges], witnesses
+
+    def resolve(self, *args, **kwargs):
+        return self.contract.resolve(self.number, self.agreement(*args, **kwargs), self.anyone)
+
+    def filter(self, state=b""):
+        return self.contract.filter(self.number, self.packed, state, self.anyone)
+
+    def vote(self, edge, model=NEXT_MODEL):
+        return self.contract.vote(self.number, self.round["weightsHash"], model, self.by(edge))
+
+    def play_to(self, phase):
+        """Honest moves from where the round stands. Returns the last transaction."""
+        transaction = None
+        if self.contract.phase() in (IDLE, COMMITTED, ABORTED):
+            transaction = self.open()
+        while (now := self.contract.phase()) < phase:
+            if now == RECORDING:
+                transaction = self.record()
+            elif now == ATTESTING:
+                transaction = [self.attest(k) for k in range(self.t + self.e + 1)][-1]
+                self.deal()
+            elif now == RESOLVING:
+                for edge in range(2 * self.t + 1 + self.e):
+                    self.post(edge)
+                transaction = self.resolve()
+            elif now == FILTERING:
+                transaction = self.filter()
+            else:
+                transaction = [self.vote(k) for k in range(self.e + 1)][-1]
+        return transaction

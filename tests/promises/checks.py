@@ -1,0 +1,33 @@
+import numpy as np
+
+from fl_chain.protocol.encoding import encode
+from tests import plain
+
+
+def assert_exact(federation, result, updates, rule="multi-krum", sizes=None, norms=None):
+    """The contract's distances and weights, and the opened sum, equal plain integer arithmetic on
+    the accepted clients' encoded updates. `norms` holds those that clients misdeclared."""
+    log, hostile = result.log, federation.thresholds.hostile
+    accepted = [c for c in range(len(updates)) if c not in result.absent + result.rejected]
+    encoded = [encode(updates[client]) for client in accepted]
+    directions = np.array([e.direction for e in encoded])
+    declared = [(norms or {}).get(c, e.norm) for c, e in zip(accepted, encoded, strict=True)]
+
+    measured = log.measurements.keep([log.cohort.index(client) for client in accepted])
+    expected = plain.measurements_of(directions)
+    assert measured.squared_distances.tolist() == expected.squared_distances.tolist()
+    assert measured.squared_norms.tolist() == expected.squared_norms.tolist()
+
+    outliers = plain.krum_outliers(directions, declared, hostile) if rule == "multi-krum" else []
+    assert result.flagged == [accepted[i] for i in outliers]
+    shares = [sizes[c] if sizes else int(i not in outliers) for i, c in enumerate(accepted)]
+    proportions = [share * norm for share, norm in zip(shares, declared, strict=True)]
+    weights = plain.floored(proportions, hostile)
+    by_client = dict(zip(accepted, weights, strict=True))
+    assert list(log.weights.integers) == [by_client.get(c, 0) for c in range(len(updates))]
+    assert log.weights.step == sum(proportions) // sum(shares)
+    assert plain.meets_floor(weights, hostile)
+
+    total = np.array(weights, object) @ plain.as_integers(directions)
+    assert result.integer_sum.tolist() == total.tolist()
+    assert federation.contract.status().model_hash.hex() == result.model_hash

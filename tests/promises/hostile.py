@@ -1,0 +1,149 @@
+"""Parties that really misbehave. `turn` makes a member of a federation into one."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fl_chain.chain.development import fund
+from fl_chain.errors import Refusal
+from fl_chain.node import transport as requests
+from fl_chain.node.client import Client
+from fl_chain.node.edge import Edge
+from fl_chain.protocol.encoding import encode
+from fl_chain.protocol.identity import manifest_digest
+from fl_chain.protocol.messages import Manifest, Receipt
+from fl_chain.protocol.seeds import Seeds
+from fl_chain.protocol.shares import measure
+from fl_chain.protocol.upload import deal
+from fl_chain.sharing.field import embed
+from tests.plain import P
+
+
+def turn(party, kind, **attributes):
+    party.__class__ = kind
+    vars(party).update(attributes)
+    return party
+
+
+class DeadEdge(Edge):
+    def step(self):
+        return False
+
+    def handle(self, caller, request):
+        raise Refusal("connection refused")
+
+
+class LyingEdge(Edge):
+    """Shifts one distance share, its share of the sum, and every model, upload and box that it
+    hands out; and is the first to vote, for a model of its own."""
+
+    def _post(self, status):
+        if self.index in status.posted:
+            return False
+        shares = measure(self.index, self._cohort(status), status.seal)
+        shares.squared_distances[-1, 0] = (int(shares.squared_distances[-1, 0]) + 2**40) % P
+        self.contract.post(self.identity, status, shares.pack())
+        return True
+
+    def _open(self, status):
+        opened = super()._open(status)
+        if opened:
+            self.contract.vote(self.identity, status, b"\x66" * 32)
+        return opened
+
+    def handle(self, caller, request):
+        answer = super().handle(caller, request)
+        if isinstance(request, requests.GetUpload):
+            return replace(answer, masked_vector=answer.masked_vector[::-1])
+        if isinstance(answer, bytes):
+            return answer[:-8] + bytes([answer[-8] ^ 1]) + answer[-7:]
+        return answer
+
+
+class CensoringEdge(Edge):
+    """Signs for its victim's upload, forges its peers' receipts, and drops the upload. It records
+    everyone else at once, and attests without the victim."""
+
+    victim: int
+
+    def handle(self, caller, request):
+        if isinstance(request, requests.Submit | requests.Relay):
+            upload = request.upload
+            if upload.client == self.victim:
+                own = self._inbox_of(upload.round).receipt(upload)
+                return [own, own, *(Receipt(edge, own.signature) for edge in range(-1, 7))]
+        return super().handle(caller, request)
+
+    def _record(self, status):
+        return super()._record(replace(status, now=2**40))
+
+    def _attest(self, status):
+        return super()._attest(replace(status, now=2**40))
+
+
+def resign(client, upload, **changes):
+    """The upload with these changes, properly signed by `client`."""
+    upload = replace(upload, client=client.index, **changes)
+    signed = manifest_digest(
+        client.roster, upload.round, upload.client, upload.norm, upload.manifest_hash
+    )
+    return replace(upload, signature=client.identity.sign(signed))
+
+
+class Cheat(Client):
+    """Deals any `direction` and `norm`, passes the upload through `tamper`, records it with its
+    own transaction, and pushes it at every edge in `targets`. Keeps what they said."""
+
+    direction = norm = targets = None
+
+    def tamper(self, upload, seeds):
+        return upload
+
+    def _deal(self, invitation, update, now):
+        encoded = encode(update)
+        context = self.roster.context(invitation.round, self.index)
+        seeds = Seeds.draw(context, self.roster.thresholds.coalitions)
+        upload = deal(
+            invitation,
+            self.index,
+            self.identity,
+            norm=encoded.norm if self.norm is None else self.norm,
+            direction=embed(
+                encoded.direction if self.direction is None else np.array(self.direction)
+            ),
+            seeds=seeds,
+            timestamp=now,
+        )
+        return self.tamper(upload, seeds)
+
+    def _deliver(self, upload):
+        fund(self.contract.node, self.identity.address)
+        self.contract.record(self.identity, upload.round, [upload])
+        self.refusals = {}
+        for edge in self.targets or range(len(self.roster.edges)):
+            try:
+                self.transport.send(edge, requests.Submit(upload))
+            except Refusal as refusal:
+                self.refusals[edge] = str(refusal)
+
+
+def with_manifest(client, upload, **changes):
+    manifest = Manifest.decode(upload.manifest, client.roster.thresholds)
+    return resign(client, upload, manifest=replace(manifest, **changes).encode())
+
+
+class WrongSeeds(Cheat):
+    """Seals other seeds than the committed ones to the edges in `deceived`."""
+
+    deceived: list
+
+    def tamper(self, upload, seeds):
+        thresholds = self.roster.thresholds
+        others = Seeds.draw(seeds.context, thresholds.coalitions)
+        boxes = tuple(
+            (others if edge in self.deceived else seeds).seal(
+                thresholds.coalitions_without(edge), keys
+            )
+            for edge, keys in enumerate(self.roster.edges)
+        )
+        return with_manifest(self, upload, boxes=boxes)

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.protocol.parties import Parties
+
+
+@pytest.fixture
+def parties():
+    return Parties()
