@@ -7,7 +7,7 @@ from pathlib import Path
 
 from brownie._config import CONFIG
 
-from fl_chain.chain.anvil import anvil_binary
+from fl_chain.chain.anvil import KEPT_STATES, anvil_binary
 from fl_chain.chain.node import TRANSACTION_GAS_CAP
 
 ROOT = Path(__file__).parent
@@ -33,5 +33,5 @@ os.environ["SOLCX_BINARY_PATH"] = str(ROOT / "tools")
 os.environ["PATH"] = os.pathsep.join(
     [str(anvil_binary().parent), str(ROOT / "node_modules" / ".bin"), os.environ["PATH"]]
 )
-_network("development", "anvil")
+_network("development", f"anvil --prune-history {KEPT_STATES}")
 _network("ganache", "ganache --logging.quiet", evm_version="shanghai")

@@ -13,6 +13,8 @@ from pathlib import Path
 from fl_chain.assets import npm_modules
 from fl_chain.errors import SetupError
 
+# Blocks whose state stays readable. Unless told, Anvil writes every older state to disk, whole.
+KEPT_STATES = 256
 _START_SECONDS = 60
 # Its input closes when this process ends in any way, even by SIGKILL; then it stops Anvil.
 _WATCHDOG = "import os, sys; sys.stdin.read(); os.kill(int(sys.argv[1]), 15)"
@@ -36,7 +38,8 @@ def run_anvil(*options: str) -> Iterator[Anvil]:
     with tempfile.TemporaryDirectory(prefix="fl-chain-anvil-") as folder:
         log = Path(folder, "log")
         command = [str(anvil_binary()), "--port", "0", "--host", "127.0.0.1", "--no-cors"]
-        command += ["--enable-tx-gas-limit", "--accounts", "1", "--cache-path", folder, *options]
+        command += ["--enable-tx-gas-limit", "--accounts", "1", "--cache-path", folder]
+        command += ["--prune-history", str(KEPT_STATES), *options]
         with log.open("wb") as out:
             anvil = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=out, stderr=out, start_new_session=True

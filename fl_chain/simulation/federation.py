@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fl_chain.chain import development
 from fl_chain.chain.abi import SHIPPED
-from fl_chain.chain.anvil import run_anvil
+from fl_chain.chain.anvil import KEPT_STATES, run_anvil
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.node import Node
 from fl_chain.chain.state import Phase, Status
@@ -61,8 +61,10 @@ class LocalFederation:
         self.thresholds = Thresholds.of(
             clients, edges, colluding_edges, faulty_edges, hostile_clients
         )
-        if confirmations < 0:
-            raise InputError(f"confirmations must not be negative, not {confirmations}")
+        if confirmations not in range(KEPT_STATES):
+            raise InputError(
+                f"confirmations must be from 0 to {KEPT_STATES - 1}, not {confirmations}"
+            )
         self._confirmations = confirmations
         self._sizes = as_sizes(sizes, clients)
         self._artifacts = Path(artifacts)

@@ -78,7 +78,7 @@ class Settings(_Section):
     colluding_edges: Count = 1
     faulty_edges: Count | None = None
     hostile_clients: Count | None = None
-    confirmations: Count = Field(default=0, ge=0, le=1000)
+    confirmations: Count = Field(default=0, ge=0)
     rule: Annotated[str, _builtin(*RULES)] = DEFAULT_RULE
     rounds: Count = Field(default=20, ge=1)
     seed: Count = Field(default=0, ge=0)

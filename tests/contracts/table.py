@@ -3,6 +3,7 @@
 import os
 
 import brownie
+import pytest
 from eth_account import Account
 
 from tests import plain
@@ -13,9 +14,13 @@ IDLE, RECORDING, ATTESTING, RESOLVING, FILTERING, OPENING, COMMITTED, ABORTED = 
 FIRST_MODEL, NEXT_MODEL = b"\x01" * 32, b"\x02" * 32
 
 
+class Reverted(Exception):
+    pass
+
+
 def reverts(error):
     """Brownie writes a custom error as `Name: arguments`."""
-    return brownie.reverts(revert_pattern=rf"{error}(: .*)?")
+    return pytest.raises(Reverted, match=rf"^{error}(: .*)?$")
 
 
 def terms(rule, t=1, e=1, f=1, seconds=(UPLOAD, RELAY, RESOLVE), max_norm=1000 * ONE):

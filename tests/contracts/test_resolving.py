@@ -169,4 +169,4 @@ def test_unpack_reads_a_clients_row(table):
         row = builtin(table.contract.unpack(packed, 6, position))
         assert row == [norm, position != 4, expected[position]]
     with reverts("WrongLength"):
-        table.contract.unpack(packed, 5, 0)
+        table.contract.unpack.transact(packed, 5, 0, table.anyone)

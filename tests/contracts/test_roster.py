@@ -27,7 +27,7 @@ def test_roster_gives_back_the_terms_and_members(table):
     assert clients == [[client.address, 1] for client in table.clients]
     assert table.contract.OWNER() == table.owner
     assert table.contract.phase() == IDLE
-    assert table.contract.eip712Domain()[1:3] == ("fl-chain", "1")
+    assert builtin(table.contract.eip712Domain())[1:3] == ["fl-chain", "1"]
 
 
 def test_the_largest_federation_deploys_in_one_transaction():
