@@ -27,6 +27,8 @@ contract Federation is IFederation, Roster, EIP712 {
         keccak256("Manifest(uint256 round,address client,uint256 norm,bytes32 manifestHash)");
     /// @dev The shares in one transaction; geth's pool drops transactions above 128 KiB.
     uint256 private constant SHARE_BYTES = 128_000;
+    /// @dev A bit above every client's.
+    uint128 private constant FILLER = 1 << 127;
 
     address public immutable OWNER;
     /// @notice Posts are hashed, resolved and challenged in chunks of this many bytes.
@@ -42,9 +44,10 @@ contract Federation is IFederation, Roster, EIP712 {
         _postHashes;
     mapping(uint256 round => mapping(bytes32 model => uint256)) private _votes;
 
-    // Scratch of the current round. Overwriting a slot costs a quarter of filling a new one.
+    // Scratch of the current round. It is never zero, from deployment on: overwriting a slot costs
+    // a quarter of filling an empty one.
     uint96[MAX_CLIENTS] private _norms;
-    /// @dev Entry k is the set of clients with more than k attestations. t + e + 1 is at most 7.
+    /// @dev Entry k is the set of clients with more than k attestations, and `FILLER`.
     uint128[8] private _attestations;
     mapping(uint256 chunk => bytes32) private _chunkHashes;
     /// @dev The hash of the state that the rule paused with, or zero.
@@ -56,6 +59,11 @@ contract Federation is IFederation, Roster, EIP712 {
     {
         OWNER = msg.sender;
         CHUNK_BYTES = (SHARE_BYTES / (2 * COLLUDING + 1) / 32) * 32;
+        for (uint256 client = 0; client < clients.length; ++client) {
+            _norms[client] = 1;
+        }
+        _chunkHashes[0] = bytes32(uint256(1));
+        _clearAttestations();
     }
 
     /// @notice Commits the first model. From then on only the edges' votes change it.
@@ -81,7 +89,7 @@ contract Federation is IFederation, Roster, EIP712 {
         round.openedAt = uint40(block.timestamp);
         round.openedBlock = uint40(block.number);
         round.records = keccak256(abi.encode(_domainSeparatorV4(), number, modelHash));
-        delete _attestations;
+        _clearAttestations();
         delete _ruleState;
         emit RoundOpened(number, modelHash, block.timestamp + _terms.uploadSeconds);
     }
@@ -122,7 +130,7 @@ contract Federation is IFederation, Roster, EIP712 {
         _attestations[0] |= uploads;
         emit UploadsAttested(number, edge, uploads);
 
-        bool complete = _attestations[COLLUDING + FAULTY] == round.recorded;
+        bool complete = _attestations[COLLUDING + FAULTY] == round.recorded | FILLER;
         if (complete || round.attested == EDGES.everyone()) _seal(round);
     }
 
@@ -279,8 +287,15 @@ contract Federation is IFederation, Roster, EIP712 {
         return over ? Phase.Attesting : Phase.Recording;
     }
 
+    /// @dev The limit on seeds keeps t + e below 7.
+    function _clearAttestations() private {
+        for (uint256 k = 0; k <= COLLUDING + FAULTY; ++k) {
+            _attestations[k] = FILLER;
+        }
+    }
+
     function _seal(Round storage round) private {
-        round.cohort = _attestations[COLLUDING + FAULTY];
+        round.cohort = _attestations[COLLUDING + FAULTY] ^ FILLER;
         round.sealedAt = uint40(block.timestamp);
         round.stage = Phase.Resolving;
         uint256[] memory cohort = round.cohort.members();
@@ -299,7 +314,9 @@ contract Federation is IFederation, Roster, EIP712 {
             if (bytes(fault).length == 0) {
                 accepted |= 1 << i;
             } else if (announce) {
-                emit ClientRejected(_number, sealedIn[i], _clients[sealedIn[i]].account, fault);
+                Member storage member = _clients[sealedIn[i]];
+                ++member.rejected;
+                emit ClientRejected(_number, sealedIn[i], member.account, fault);
             }
         }
         clients = accepted.members();
@@ -323,7 +340,9 @@ contract Federation is IFederation, Roster, EIP712 {
         }
         for (uint256 i = 0; i < verdict.flags.length; ++i) {
             uint256 client = clients[verdict.flags[i].position];
-            emit ClientFlagged(_number, client, _clients[client].account, verdict.flags[i].score);
+            Member storage member = _clients[client];
+            ++member.flagged;
+            emit ClientFlagged(_number, client, member.account, verdict.flags[i].score);
         }
         uint256[] memory weights = new uint256[](CLIENTS);
         for (uint256 i = 0; i < clients.length; ++i) {
@@ -333,6 +352,9 @@ contract Federation is IFederation, Roster, EIP712 {
         (bool met, bool capped) = CrowdFloor.enforce(weights, HOSTILE);
         if (!met) return _abort("too few clients have weight to hide one another");
 
+        if (clients.length < 2 * HOSTILE + 4 || HOSTILE == 0) {
+            emit FilteringWeakened(_number, HOSTILE == 0 ? "off" : "degraded", clients.length);
+        }
         round.weightsHash = keccak256(abi.encode(_sealOf(round), weights, verdict.step));
         round.stage = Phase.Opening;
         emit WeightsFixed(_number, round.weightsHash, weights, verdict.step, capped);

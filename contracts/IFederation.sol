@@ -84,6 +84,9 @@ interface IFederation {
     event ClientFlagged(
         uint256 indexed round, uint256 indexed client, address account, uint256 score
     );
+    /// @notice `filtering` is "off" when no client may be hostile, and "degraded" below 2f + 4
+    /// accepted clients, where the crowd floor may keep hostile weight in. Flags still stand.
+    event FilteringWeakened(uint256 indexed round, string filtering, uint256 accepted);
     /// @notice The model moves by `step` times the weighted mean of the clients' unit directions.
     /// @param weights One for every enrolled client.
     /// @param capped Whether the crowd floor lowered the largest weights.

@@ -35,6 +35,15 @@ abstract contract Roster {
         uint32 size;
     }
 
+    /// @notice A client and its record: the rounds in which it was flagged, and rejected.
+    /// It is for people to read; no rule sees it, as being an outlier is not punished.
+    struct Member {
+        address account;
+        uint32 size;
+        uint32 flagged;
+        uint32 rejected;
+    }
+
     uint256 internal constant MAX_CLIENTS = 100;
     uint256 internal constant MAX_EDGES = 64;
     uint256 internal constant MAX_SEEDS = 512;
@@ -48,7 +57,7 @@ abstract contract Roster {
     uint256 internal immutable MIN_CLIENTS;
 
     Terms internal _terms;
-    Client[] internal _clients;
+    Member[] internal _clients;
     Edge[] private _edges;
     mapping(address account => uint256 indexPlusOne) private _edgeNumbers;
 
@@ -83,7 +92,7 @@ abstract contract Roster {
             for (uint256 j = 0; j < i; ++j) {
                 if (clients[j].account == account) revert BadMember(account);
             }
-            _clients.push(clients[i]);
+            _clients.push(Member(account, clients[i].size, 0, 0));
         }
     }
 
@@ -91,7 +100,7 @@ abstract contract Roster {
     function roster()
         external
         view
-        returns (Terms memory terms, Edge[] memory edges, Client[] memory clients)
+        returns (Terms memory terms, Edge[] memory edges, Member[] memory clients)
     {
         return (_terms, _edges, _clients);
     }

@@ -22,8 +22,9 @@ library Bitmap {
     function members(uint256 set) internal pure returns (uint256[] memory list) {
         list = new uint256[](count(set));
         uint256 found = 0;
-        for (uint256 member = 0; found < list.length; ++member) {
-            if (has(set, member)) {
+        unchecked {
+            for (uint256 member = 0; set != 0; (++member, set >>= 1)) {
+                if (set & 1 == 0) continue;
                 list[found] = member;
                 ++found;
             }

@@ -10,7 +10,8 @@ library CrowdFloor {
     /// @dev With finer weights, lattice decoding unmixes a sum of three updates.
     uint256 internal constant MAX_WEIGHT = 2 ** 12;
 
-    /// @notice Turns at least `hostile + 3` proportions into integer weights that meet the floor.
+    /// @notice Turns at least `hostile + 3` proportions, each below 2^192, into integer weights
+    /// that meet the floor.
     /// @return met False when fewer than `hostile + 3` are positive; `weights` is then unusable.
     /// @return capped Whether the largest had to be lowered.
     function enforce(uint256[] memory weights, uint256 hostile)
@@ -21,8 +22,10 @@ library CrowdFloor {
         uint256 largest;
         (largest, capped) = _cap(weights, hostile);
         if (largest == 0) return (false, false);
-        for (uint256 i = 0; i < weights.length; ++i) {
-            weights[i] = (2 * MAX_WEIGHT * weights[i] + largest) / (2 * largest);
+        unchecked {
+            for (uint256 i = 0; i < weights.length; ++i) {
+                weights[i] = (2 * MAX_WEIGHT * weights[i] + largest) / (2 * largest);
+            }
         }
         (, bool cappedAfterRounding) = _cap(weights, hostile);
         return (true, capped || cappedAfterRounding);
@@ -36,13 +39,21 @@ library CrowdFloor {
         returns (uint256 largest, bool capped)
     {
         uint256 count = weights.length;
-        uint256[] memory ranked = new uint256[](count);
-        for (uint256 i = 0; i < count; ++i) {
-            ranked[i] = weights[i];
+        uint256 total = 0;
+        unchecked {
+            for (uint256 i = 0; i < count; ++i) {
+                uint256 weight = weights[i];
+                total += weight;
+                if (weight > largest) largest = weight;
+            }
         }
+        // Then the floor holds however they rank, which is the usual case.
+        if (total >= (hostile + 3) * largest) return (largest, false);
+
+        uint256[] memory ranked = Heap.copy(weights);
         uint256 rest = Heap.sumWithoutLargest(ranked, hostile + 2);
         uint256 cap = Math.min((ranked[count - hostile - 2] + rest) / 2, rest);
-        if (ranked[count - 1] <= cap) return (ranked[count - 1], false);
+        if (largest <= cap) return (largest, false);
         for (uint256 i = 0; i < count; ++i) {
             if (weights[i] > cap) weights[i] = cap;
         }

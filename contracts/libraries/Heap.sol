@@ -41,6 +41,27 @@ library Heap {
         }
     }
 
+    /// @notice The value at `rank` in ascending order, from 0. Leaves `values` as it is.
+    function smallest(uint256[] memory values, uint256 rank) internal pure returns (uint256) {
+        uint256[] memory ranked = copy(values);
+        moveLargestToEnd(ranked, values.length - rank);
+        return ranked[rank];
+    }
+
+    /// @notice The upper one, of an even count.
+    function median(uint256[] memory values) internal pure returns (uint256) {
+        return smallest(values, values.length / 2);
+    }
+
+    function copy(uint256[] memory values) internal pure returns (uint256[] memory twin) {
+        twin = new uint256[](values.length);
+        assembly ("memory-safe") {
+            for { let at := shl(5, mload(values)) } at { at := sub(at, 32) } {
+                mstore(add(twin, at), mload(add(values, at)))
+            }
+        }
+    }
+
     /// @notice The sum of all but the `count` largest, which `moveLargestToEnd` sets aside.
     /// The sum must fit 256 bits.
     function sumWithoutLargest(uint256[] memory values, uint256 count)

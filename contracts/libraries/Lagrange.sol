@@ -26,7 +26,7 @@ library Lagrange {
         return Field.combine(shares, _factors(edges, edge + 1));
     }
 
-    function _factors(uint8[] calldata edges, uint256 point)
+    function _factors(uint8[] memory edges, uint256 point)
         private
         view
         returns (uint256[] memory factors)

@@ -72,6 +72,10 @@ contract Harness {
         }
     }
 
+    function smallest(uint256[] calldata values, uint256 rank) external pure returns (uint256) {
+        return Heap.smallest(values, rank);
+    }
+
     function crowdFloor(uint256[] calldata proportions, uint256 hostile)
         external
         pure

@@ -8,7 +8,7 @@ from typing import Any
 
 from fl_chain.chain.abi import SHIPPED, Artifact
 from fl_chain.chain.node import Node, RpcError, from_hex, to_hex
-from fl_chain.chain.state import RoundLog, Status, bitmap
+from fl_chain.chain.state import RoundLog, Standing, Status, bitmap
 from fl_chain.errors import ChainError, Reverted
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
 from fl_chain.protocol.identity import Identity
@@ -92,12 +92,16 @@ class FederationContract:
             Deadlines(upload, relay, resolve),
             max_norm,
             tuple(EdgeKeys(Address(from_hex(account)), key) for account, key in edges),
-            tuple(Address(from_hex(account)) for account, _ in clients),
+            tuple(Address(from_hex(account)) for account, *_ in clients),
         )
 
     @cached_property
     def chunk_bytes(self) -> int:
         return int(self._call("CHUNK_BYTES")[0])
+
+    def standings(self) -> list[Standing]:
+        """Each client's record."""
+        return [Standing(*record) for _, _, *record in self._call("roster")[2]]
 
     def status(self, block: int | None = None) -> Status:
         return Status.decode(self._call("status", block=block)[0])

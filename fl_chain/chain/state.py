@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fl_chain.chain.abi import Event
-from fl_chain.protocol.encoding import ONE, UNIT, Floats
+from fl_chain.protocol.encoding import ONE, Floats
 from fl_chain.protocol.measurements import Measurements
 from fl_chain.protocol.parameters import Roster
+from fl_chain.protocol.rules import scale
 from fl_chain.protocol.upload import Invitation
 
 
@@ -88,6 +89,14 @@ class Status:
 
 
 @dataclass(frozen=True)
+class Standing:
+    """In how many rounds a client was flagged, and rejected."""
+
+    flagged: int
+    rejected: int
+
+
+@dataclass(frozen=True)
 class Weights:
     """The integer weights of a round, one for every enrolled client."""
 
@@ -98,8 +107,7 @@ class Weights:
 
     @property
     def scale(self) -> float:
-        """The update is this times Σ w·x. One correctly rounded division of integers."""
-        return self.step / (ONE * UNIT * sum(self.integers))
+        return scale(self.step, self.integers)
 
 
 class RoundLog:
@@ -157,6 +165,10 @@ class RoundLog:
         for args in self.args("WeightsFixed"):
             return Weights(args["weightsHash"], args["weights"], args["step"], args["capped"])
         return None
+
+    @property
+    def filtering(self) -> str:
+        return next((str(args["filtering"]) for args in self.args("FilteringWeakened")), "full")
 
     @property
     def abort_reason(self) -> str | None:

@@ -30,8 +30,8 @@ class Encoded:
     direction: Integers = field(repr=False)
 
 
-def encode(update: NDArray[Any], max_norm: int = DEFAULT_MAX_NORM) -> Encoded:
-    values = update.astype(np.float64)
+def checked_norm(values: Floats, max_norm: int = DEFAULT_MAX_NORM) -> float:
+    """Raises `UnusableUpdate`, with the cause, for an update that cannot be sent."""
     with np.errstate(over="ignore", invalid="ignore"):
         # Not BLAS, whose sums depend on the number of threads.
         length = float(np.sqrt(np.einsum("i,i", values, values)))
@@ -44,5 +44,11 @@ def encode(update: NDArray[Any], max_norm: int = DEFAULT_MAX_NORM) -> Encoded:
             f"the update's norm, {length:.3g}, is outside the range from {MIN_NORM / ONE:g} to "
             f"{max_norm / ONE:g}"
         )
+    return length
+
+
+def encode(update: NDArray[Any], max_norm: int = DEFAULT_MAX_NORM) -> Encoded:
+    values = update.astype(np.float64)
+    length = checked_norm(values, max_norm)
     values *= UNIT / length
     return Encoded(int(length * ONE), np.rint(values, out=values).astype(np.int64))

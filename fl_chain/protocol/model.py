@@ -47,13 +47,17 @@ class Model:
     def dimension(self) -> int:
         return sum(self.tensors[name].size for name in self._moving)
 
+    @cached_property
+    def vector(self) -> Floats:
+        return self._vector(self.tensors)
+
     def update_to(self, trained: Tensors) -> Floats:
         """The update that would turn this model into `trained`."""
-        return self._vector(trained) - self._vector(self.tensors)
+        return self._vector(trained) - self.vector
 
     def moved_by(self, update: Floats) -> "Model":
         """Uses correctly rounded operations only, so that every edge gets the same bytes."""
-        vector = self._vector(self.tensors) + update
+        vector = self.vector + update
         tensors, start = dict(self.tensors), 0
         for name in self._moving:
             old = tensors[name]

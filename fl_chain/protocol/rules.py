@@ -4,29 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isqrt
 
-from fl_chain.protocol.encoding import UNIT
-from fl_chain.protocol.measurements import Measurements
+from fl_chain.protocol.encoding import ONE, UNIT
+from fl_chain.protocol.spectral import spectral
+from fl_chain.protocol.verdict import Cohort, Verdict
 
 MAX_WEIGHT = 2**12
-
-
-@dataclass(frozen=True)
-class Cohort:
-    """The accepted clients, as `IRule.sol` describes them."""
-
-    hostile: int
-    norms: Sequence[int]
-    sizes: Sequence[int]
-    measurements: Measurements
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`flags` holds each outlier's score, by position."""
-
-    weights: list[int]
-    step: int
-    flags: dict[int, int]
 
 
 def mean(cohort: Cohort) -> Verdict:
@@ -51,10 +33,29 @@ def multi_krum(cohort: Cohort) -> Verdict:
 class Rule:
     contract: str
     twin: Callable[[Cohort], Verdict]
+    robust: bool = True
+
+    def min_clients(self, hostile: int) -> int:
+        return max(hostile + 3, 2 * hostile + 1 if self.robust else 0)
 
 
-RULES = {"mean": Rule("Mean", mean), "multi-krum": Rule("MultiKrum", multi_krum)}
-DEFAULT_RULE = "multi-krum"
+RULES = {
+    "spectral": Rule("Spectral", spectral),
+    "mean": Rule("Mean", mean, robust=False),
+    "multi-krum": Rule("MultiKrum", multi_krum),
+}
+DEFAULT_RULE = "spectral"
+
+
+def filtering(accepted: int, hostile: int) -> str:
+    if hostile == 0:
+        return "off"
+    return "degraded" if accepted < 2 * hostile + 4 else "full"
+
+
+def scale(step: int, weights: Sequence[int]) -> float:
+    """The update is this times Σ w·x. One correctly rounded division of integers."""
+    return step / (ONE * UNIT * sum(weights))
 
 
 def crowd_floor(proportions: Sequence[int], hostile: int) -> tuple[list[int], bool] | None:

@@ -3,16 +3,19 @@
 import brownie
 import pytest
 
+from fl_chain.protocol.rules import filtering
 from tests import plain
 from tests.contracts.table import (
     ABORTED,
     ATTESTING,
+    COMMITTED,
     FILTERING,
     ONE,
     OPENING,
     RESOLVE,
     RESOLVING,
     Table,
+    builtin,
     reverts,
     skip,
 )
@@ -136,7 +139,7 @@ def test_a_rule_resumes_only_from_its_own_state_and_rejections_are_logged_once(s
         with reverts("WrongHash"):
             scripted.filter(state)
     assert list(scripted.filter(b".").events.keys()) == ["FilterPaused"]
-    assert list(scripted.filter(b"..").events.keys()) == ["WeightsFixed"]
+    assert list(scripted.filter(b"..").events.keys()) == ["FilteringWeakened", "WeightsFixed"]
 
 
 def test_a_paused_rule_starts_afresh_in_the_next_round(scripted):
@@ -160,3 +163,21 @@ def test_no_rule_can_open_a_sum_of_too_few(scripted):
 def test_a_malformed_verdict_is_refused(scripted, weights, step):
     with reverts("BadVerdict"):
         run_script(scripted, weights, step)
+
+
+def test_a_clients_record_counts_its_flags_and_rejections(table):
+    table.norms[2] = 500 * ONE
+    table.measurements.validity[4] = 1
+    for _ in range(2):
+        table.play_to(COMMITTED)
+    records = [client[2:] for client in builtin(table.contract.roster())[2]]
+    assert records == [[0, 0], [0, 0], [2, 0], [0, 0], [0, 2], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("clients", "f", "reported"), [(6, 1, []), (5, 1, ["degraded"]), (6, 0, ["off"])]
+)
+def test_a_round_reports_when_filtering_is_weak(rng, clients, f, reported):
+    events = Table(rng, brownie.Spectral, clients=clients, f=f).play_to(OPENING).events
+    assert [e["filtering"] for e in events if e.name == "FilteringWeakened"] == reported
+    assert [filtering(clients, f)] == (reported or ["full"])

@@ -1,11 +1,9 @@
-"""Each piece of assembly against `Plain.sol`, and the rules and the floor against their twins."""
-
-from math import isqrt
+"""Each piece of assembly against `Plain.sol`, and the crowd floor against its twin."""
 
 import brownie
 import pytest
 
-from fl_chain.protocol.rules import RULES, Cohort, crowd_floor
+from fl_chain.protocol.rules import crowd_floor
 from tests import plain
 from tests.contracts.table import builtin
 from tests.plain import P
@@ -111,38 +109,6 @@ def test_the_crowd_floor_equals_its_twin_and_a_search_for_the_greatest_cap(harne
     assert outcomes == {(False, False), (True, False), (True, True)}
 
 
-def random_cohort(rng, count, hostile, norm_bits):
-    directions = plain.unit_directions(rng, count, int(rng.choice([1, 2, 12])))
-    norms = [int(2 ** rng.uniform(*norm_bits)) - 1 for _ in range(count)]
-    sizes = rng.integers(1, 2**32, count).tolist()
-    return directions, Cohort(hostile, norms, sizes, plain.measurements_of(directions))
-
-
-def judge(contract, cohort):
-    arguments = (cohort.hostile, cohort.norms, cohort.sizes, cohort.measurements.pack())
-    state, (weights, step, flags) = contract.judge(arguments, b"")
-    assert not bytes(state)
-    return list(weights), step, dict(map(tuple, flags))
-
-
-@pytest.mark.parametrize("name", RULES)
-def test_a_rule_equals_its_twin(rng, name):
-    contract = deploy(RULES[name].contract)
-    assert contract.name() == name
-    for norm_bits in [(1, 96), (96, 96), (1, 1), (59, 61)] * 4:
-        hostile = int(rng.integers(4))
-        count = max(hostile + 3, contract.minClients(hostile)) + int(rng.integers(6))
-        _, cohort = random_cohort(rng, count, hostile, norm_bits)
-        twin = RULES[name].twin(cohort)
-        assert judge(contract, cohort) == (twin.weights, twin.step, twin.flags)
-
-
-def test_multi_krum_equals_plain_solidity_and_plain_integers(reference, rng):
-    contract = deploy("MultiKrum")
-    for norm_bits in [(1, 96), (96, 96), (59, 61)]:
-        directions, cohort = random_cohort(rng, 11, 3, norm_bits)
-        _, _, flags = judge(contract, cohort)
-        assert sorted(flags) == plain.krum_outliers(directions, cohort.norms, 3)
-        for position, score in flags.items():
-            exact = reference.krumScore(cohort.measurements.pack(), cohort.norms, position, 3)
-            assert score == isqrt(exact // 6) // plain.UNIT
+def test_heap_finds_a_rank(harness, rng):
+    values = rng.integers(9, size=12).tolist()
+    assert [harness.smallest(values, rank) for rank in range(12)] == sorted(values)

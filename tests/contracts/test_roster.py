@@ -24,7 +24,7 @@ def test_roster_gives_back_the_terms_and_members(table):
     given, edges, clients = builtin(table.contract.roster())
     assert given == list(terms(table.rule.address))
     assert [edge[0] for edge in edges] == list(table.edges)
-    assert clients == [[client.address, 1] for client in table.clients]
+    assert clients == [[client.address, 1, 0, 0] for client in table.clients]
     assert table.contract.OWNER() == table.owner
     assert table.contract.phase() == IDLE
     assert builtin(table.contract.eip712Domain())[1:3] == ["fl-chain", "1"]

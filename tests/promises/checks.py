@@ -1,10 +1,12 @@
 import numpy as np
 
 from fl_chain.protocol.encoding import encode
+from fl_chain.protocol.spectral import spectral
+from fl_chain.protocol.verdict import Cohort
 from tests import plain
 
 
-def assert_exact(federation, result, updates, rule="multi-krum", sizes=None, norms=None):
+def assert_exact(federation, result, updates, rule="spectral", sizes=None, norms=None):
     """The contract's distances and weights, and the opened sum, equal plain integer arithmetic on
     the accepted clients' encoded updates. `norms` holds those that clients misdeclared."""
     log, hostile = result.log, federation.thresholds.hostile
@@ -18,14 +20,19 @@ def assert_exact(federation, result, updates, rule="multi-krum", sizes=None, nor
     assert measured.squared_distances.tolist() == expected.squared_distances.tolist()
     assert measured.squared_norms.tolist() == expected.squared_norms.tolist()
 
-    outliers = plain.krum_outliers(directions, declared, hostile) if rule == "multi-krum" else []
+    if rule == "spectral":  # its twin, on distances worked out here
+        verdict = spectral(Cohort(hostile, declared, [1] * len(accepted), expected))
+        outliers, proportions, step = sorted(verdict.flags), verdict.weights, verdict.step
+    else:
+        outliers = [] if rule == "mean" else plain.krum_outliers(directions, declared, hostile)
+        shares = [sizes[c] if sizes else int(i not in outliers) for i, c in enumerate(accepted)]
+        proportions = [share * norm for share, norm in zip(shares, declared, strict=True)]
+        step = sum(proportions) // sum(shares)
     assert result.flagged == [accepted[i] for i in outliers]
-    shares = [sizes[c] if sizes else int(i not in outliers) for i, c in enumerate(accepted)]
-    proportions = [share * norm for share, norm in zip(shares, declared, strict=True)]
     weights = plain.floored(proportions, hostile)
     by_client = dict(zip(accepted, weights, strict=True))
     assert list(log.weights.integers) == [by_client.get(c, 0) for c in range(len(updates))]
-    assert log.weights.step == sum(proportions) // sum(shares)
+    assert log.weights.step == step
     assert plain.meets_floor(weights, hostile)
 
     total = np.array(weights, object) @ plain.as_integers(directions)

@@ -23,7 +23,7 @@ def test_random_federations_equal_plain_integer_arithmetic(rng, case):
     clients = int(rng.integers(3, 22 if t < 3 else 7))
     hostile = int(rng.integers(min((clients - 3) // 2, (clients - 1) // 3) + 1))
     dimension = int(np.exp(rng.uniform(0, np.log(2.5 * CHUNK))))
-    rule = ["mean", "multi-krum"][case % 2]
+    rule = ["mean", "multi-krum", "spectral"][case // 8]
     sizes = rng.integers(1, 60_000, clients).tolist() if rule == "mean" else None
 
     # Norms span twelve orders of magnitude: within one round, or from one case to the next.
@@ -51,13 +51,13 @@ def test_random_federations_equal_plain_integer_arithmetic(rng, case):
     assert error <= 2e-5 * (result.weights @ 10**exponents)
 
 
-@pytest.mark.parametrize(("edges", "t", "e"), [(5, 1, 1), (9, 2, 2)])
-def test_100_clients_stay_inside_a_real_chains_limits(rng, edges, t, e):
+@pytest.mark.parametrize(("rule", "t"), [("spectral", 1), ("multi-krum", 2)])
+def test_100_clients_stay_inside_a_real_chains_limits(rng, rule, t):
     updates = rng.standard_normal((100, 8))
-    with LocalFederation(len(updates), edges, colluding_edges=t, faulty_edges=e) as federation:
+    with LocalFederation(100, 4 * t + 1, rule, colluding_edges=t) as federation:
         turn(federation.edges[0], LyingEdge)
         result = federation.aggregate(list(updates))
-        assert_exact(federation, result, updates)
+        assert_exact(federation, result, updates, rule)
         assert result.named == [0]
         assert len(result.log.args("DistancesReconstructed")) == (1 if t == 1 else 2)
         assert max(len(sent.raw) for sent in federation.node.sent) <= 128 * 1024
@@ -193,7 +193,7 @@ def test_an_earlier_rounds_upload_cannot_be_resent(federation, updates, disguise
     assert_exact(federation, result, updates)
 
 
-@pytest.mark.parametrize("rule", ["mean", "multi-krum"])
+@pytest.mark.parametrize("rule", ["mean", "multi-krum", "spectral"])
 @pytest.mark.parametrize("norm", [1, DEFAULT_MAX_NORM - 1], ids=["tiny", "huge"])
 def test_extreme_declared_norms_neither_stop_the_round_nor_expose_anyone(updates, rule, norm):
     with LocalFederation(clients=8, rule=rule) as federation:
@@ -201,6 +201,9 @@ def test_extreme_declared_norms_neither_stop_the_round_nor_expose_anyone(updates
             turn(federation.clients[client], Cheat, norm=norm)
         result = federation.aggregate(updates)
         assert_exact(federation, result, updates, rule, norms={0: norm, 1: norm})
+    if rule == "spectral":
+        assert result.flagged == [0, 1]
+        assert np.linalg.norm(result.update - np.mean(updates[2:], axis=0)) < 2
     if (rule, norm) == ("multi-krum", DEFAULT_MAX_NORM - 1):
         assert result.flagged == [0, 1]
         assert result.update == pytest.approx(np.mean(updates[2:], axis=0), abs=1e-3)

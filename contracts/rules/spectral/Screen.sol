@@ -1,0 +1,213 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+import {Heap} from "../../libraries/Heap.sol";
+import {BITS, FULL, Likeness} from "./Likeness.sol";
+
+/// @notice Finds the clients that stand clear of the crowd, in norm or in agreement with it.
+/// @dev Oddness is in 256ths of a deviation. No value here nears 2^128.
+library Screen {
+    /// @dev Within the first a client rejoins the crowd; beyond the second it is flagged.
+    int256 private constant REJOIN = 896;
+    int256 private constant FLAG = 1152;
+    /// @dev No deviation counts as less than this: 0.004 in a cosine, 0.8% in a norm.
+    uint256 private constant LEAST_DEVIATION = FULL >> 8;
+
+    /// @param trusted How many clients, at least, must stay unflagged.
+    /// @return scores Each outlier's distance in deviations, with 18 decimals; 0 for the others.
+    function outliers(Likeness memory likeness, uint256[] memory norms, uint256 trusted)
+        internal
+        pure
+        returns (uint256[] memory scores)
+    {
+        unchecked {
+            uint256[] memory sizes = _sizes(norms);
+            // Medians first, which the hostile cannot move far; then the crowd's own moments.
+            int256[] memory oddness = new int256[](norms.length);
+            uint256[] memory agreement = _agreement(likeness, new uint256[](0));
+            _addRoughOddness(oddness, agreement, Heap.median(agreement), trusted, 1);
+            _addRoughOddness(oddness, sizes, FULL, trusted, 2);
+            oddness = _oddness(likeness, sizes, _oddest(oddness, norms.length - trusted));
+            uint256[] memory outsiders = _oddest(oddness, norms.length - trusted);
+
+            oddness = _oddness(likeness, sizes, outsiders);
+            _keepBeyond(REJOIN, oddness, outsiders);
+            if (outsiders.length != 0 && outsiders.length != norms.length - trusted) {
+                oddness = _oddness(likeness, sizes, outsiders); // the crowd has grown
+            }
+            _keepBeyond(FLAG, oddness, outsiders);
+            scores = new uint256[](norms.length);
+            for (uint256 k = 0; k < outsiders.length; ++k) {
+                scores[outsiders[k]] = (uint256(oddness[outsiders[k]]) * 1e18) / 256;
+            }
+        }
+    }
+
+    /// @dev Each norm on a scale from 0 to 2, with the median at 1.
+    function _sizes(uint256[] memory norms) private pure returns (uint256[] memory sizes) {
+        unchecked {
+            uint256 median = Heap.median(norms);
+            sizes = new uint256[](norms.length);
+            for (uint256 i = 0; i < norms.length; ++i) {
+                uint256 norm = norms[i];
+                sizes[i] = (2 * FULL * norm) / (norm + median);
+            }
+        }
+    }
+
+    function _addRoughOddness(
+        int256[] memory oddness,
+        uint256[] memory values,
+        uint256 median,
+        uint256 trusted,
+        uint256 times
+    ) private pure {
+        uint256[] memory gaps = new uint256[](values.length);
+        assembly ("memory-safe") {
+            // gaps = |values − median|
+            for { let at := shl(5, mload(values)) } at { at := sub(at, 32) } {
+                let gap := sub(mload(add(values, at)), median)
+                if slt(gap, 0) { gap := sub(0, gap) }
+                mstore(add(gaps, at), gap)
+            }
+        }
+        uint256 spread = Heap.smallest(gaps, trusted - 1) + LEAST_DEVIATION;
+        assembly ("memory-safe") {
+            // oddness += times · (256 · gaps / spread)
+            for { let at := shl(5, mload(gaps)) } at { at := sub(at, 32) } {
+                let place := add(oddness, at)
+                let more := mul(times, div(shl(8, mload(add(gaps, at))), spread))
+                mstore(place, add(mload(place), more))
+            }
+        }
+    }
+
+    /// @dev The `count` oddest clients; of equals, the later.
+    function _oddest(int256[] memory oddness, uint256 count)
+        private
+        pure
+        returns (uint256[] memory clients)
+    {
+        unchecked {
+            uint256[] memory ranking = new uint256[](oddness.length);
+            for (uint256 i = 0; i < oddness.length; ++i) {
+                ranking[i] = (uint256(oddness[i] + 2 ** 64) << 8) | i;
+            }
+            Heap.moveLargestToEnd(ranking, count);
+            clients = new uint256[](count);
+            for (uint256 k = 0; k < count; ++k) {
+                clients[k] = uint8(ranking[ranking.length - 1 - k]);
+            }
+        }
+    }
+
+    /// @dev Drops the `outsiders` within `limit`, widened for a small crowd's poor estimates.
+    function _keepBeyond(int256 limit, int256[] memory oddness, uint256[] memory outsiders)
+        private
+        pure
+    {
+        unchecked {
+            int256 size = int256(oddness.length - outsiders.length);
+            limit = (limit * (size + 1)) / (size - 1);
+            uint256 left = 0;
+            for (uint256 k = 0; k < outsiders.length; ++k) {
+                if (oddness[outsiders[k]] <= limit) continue;
+                outsiders[left] = outsiders[k];
+                ++left;
+            }
+            assembly ("memory-safe") {
+                mstore(outsiders, left)
+            }
+        }
+    }
+
+    /// @dev How far a client's norm is from the crowd's, plus how far its agreement is below. An
+    /// honest client that was left out soon has a larger norm, as the model fits its data less, but
+    /// it then agrees more than the others do: the two cancel, and it gets back in.
+    function _oddness(Likeness memory likeness, uint256[] memory sizes, uint256[] memory outsiders)
+        private
+        pure
+        returns (int256[] memory oddness)
+    {
+        unchecked {
+            uint256[] memory agreement = _agreement(likeness, outsiders);
+            (uint256 usual, uint256 unit) = _moments(agreement, outsiders);
+            (uint256 usualSize, uint256 sizeUnit) = _moments(sizes, outsiders);
+            // Where clients resemble their nearest far more than the rest, the data is skewed, and
+            // honest clients may lie far out.
+            uint256 least = Math.max(likeness.typicalShared + 2 * FULL, usual) - usual;
+            least = Math.max(LEAST_DEVIATION, (least * least) >> BITS);
+            unit = 2 ** 32 / Math.max(unit, least);
+            sizeUnit = 2 ** 32 / Math.max(sizeUnit, least);
+            assembly ("memory-safe") {
+                oddness := agreement
+                for { let at := shl(5, mload(sizes)) } at { at := sub(at, 32) } {
+                    let gap := sub(mload(add(sizes, at)), usualSize)
+                    if slt(gap, 0) { gap := sub(0, gap) }
+                    gap := add(mul(gap, sizeUnit), mul(sub(usual, mload(add(oddness, at))), unit))
+                    mstore(add(oddness, at), sar(24, gap))
+                }
+            }
+        }
+    }
+
+    /// @dev 2 plus each client's mean cosine with the rest of the crowd.
+    function _agreement(Likeness memory likeness, uint256[] memory outsiders)
+        private
+        pure
+        returns (uint256[] memory agreement)
+    {
+        unchecked {
+            int256[] memory totals = likeness.totals;
+            uint256 size = totals.length - outsiders.length;
+            agreement = new uint256[](totals.length);
+            for (uint256 k = 0; k < outsiders.length; ++k) {
+                int256[] memory row = likeness.cosines[outsiders[k]];
+                assembly ("memory-safe") {
+                    // agreement += row
+                    for { let at := shl(5, mload(row)) } at { at := sub(at, 32) } {
+                        let place := add(agreement, at)
+                        mstore(place, add(mload(place), mload(add(row, at))))
+                    }
+                }
+                // A member has size − 1 others in the crowd, and an outsider one more.
+                agreement[outsiders[k]] += 1 << 128;
+            }
+            assembly ("memory-safe") {
+                for { let at := shl(5, mload(totals)) } at { at := sub(at, 32) } {
+                    let place := add(agreement, at)
+                    let outside := sgt(mload(place), shl(127, 1))
+                    let others := add(sub(size, 1), outside)
+                    let sum := sub(mload(add(totals, at)), sub(mload(place), shl(128, outside)))
+                    mstore(place, div(add(sum, shl(15, others)), others))
+                }
+            }
+        }
+    }
+
+    /// @dev The mean and the deviation of all but the `outsiders`.
+    function _moments(uint256[] memory values, uint256[] memory outsiders)
+        private
+        pure
+        returns (uint256 mean, uint256 deviation)
+    {
+        unchecked {
+            uint256 sum = 0;
+            uint256 squares = 0;
+            assembly ("memory-safe") {
+                for { let at := shl(5, mload(values)) } at { at := sub(at, 32) } {
+                    let value := mload(add(values, at))
+                    sum := add(sum, value)
+                    squares := add(squares, mul(value, value))
+                }
+            }
+            for (uint256 k = 0; k < outsiders.length; ++k) {
+                uint256 value = values[outsiders[k]];
+                (sum, squares) = (sum - value, squares - value * value);
+            }
+            uint256 size = values.length - outsiders.length;
+            return (sum / size, Math.sqrt(size * squares - sum * sum) / size);
+        }
+    }
+}
