@@ -13,6 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+from fl_chain.papers.timings import FLOWER_SCRIPT
+
 REPEATS = 3
 SIZES = ["20x1000", "20x100000", "50x100000", "100x100000", "20x1000000"]
 
@@ -37,25 +39,28 @@ GOALS: dict[str, Callable[[Figures], bool]] = {
         f["parameters"] != 100_000 or f["upload_bytes_per_client"] <= 850_000
     ),
     "at most 2.6M gas at 20 clients": lambda f: f["clients"] != 20 or f["first_round_gas"] <= 2.6e6,
+    "at most 30M gas": lambda f: f["first_round_gas"] <= 30e6,
     "transactions within 2^24 gas and 128 KiB": lambda f: (
         f["largest_transaction_gas"] <= 2**24 and f["largest_transaction_bytes"] <= 2**17
     ),
 }
 
 
-def run(python: str, script: str, *arguments: int) -> Figures:
+def run(python: str, script: Path, *arguments: int) -> Figures:
     # Overrides of OpenBLAS's choice of kernel only slow it down.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     environment |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
-    command = [python, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    command = [python, str(script), *map(str, arguments)]
     return dict(json.loads(subprocess.check_output(command, env=environment)))
 
 
 def measure(flower_python: str, size: str) -> Figures:
     clients, parameters = map(int, size.split("x"))
     print(f"timing {clients} × {parameters:,}", file=sys.stderr)
-    ours = run(sys.executable, "fl_chain_round.py", clients, parameters, REPEATS)
-    flower = [run(flower_python, "flower_secagg.py", clients, parameters) for _ in range(REPEATS)]
+    ours = run(
+        sys.executable, Path(__file__).with_name("fl_chain_round.py"), clients, parameters, REPEATS
+    )
+    flower = [run(flower_python, FLOWER_SCRIPT, clients, parameters) for _ in range(REPEATS)]
     flower_cpu = median(figures["cpu_s"] for figures in flower)
     return ours | {"clients": clients, "parameters": parameters, "flower_cpu_s": flower_cpu}
 

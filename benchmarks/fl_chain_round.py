@@ -2,7 +2,7 @@
 
 Usage: fl_chain_round.py CLIENTS PARAMETERS ROUNDS
 
-The updates are those of flower_secagg.py. A small round on another chain first loads the kernels.
+The updates are the same as Flower's. A small round on another chain first loads the kernels.
 """
 
 import json

@@ -12,8 +12,9 @@ from brownie.network.web3 import web3
 from web3 import HTTPProvider
 
 from fl_chain.cli import one_line_errors
+from fl_chain.simulation.run_folder import fresh_path
 from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.training_run import simulate_from
+from fl_chain.simulation.training_run import Options, simulate_from
 
 BUILD = Path(__file__).parent.parent / "build" / "contracts"
 
@@ -24,4 +25,5 @@ def main(*arguments: str) -> None:
     rpc = cast(HTTPProvider, web3.provider).endpoint_uri
     with one_line_errors():
         settings = Settings.load(None, ["attack.name=label-flip", *assignments])
-        simulate_from(settings, folders[-1] if folders else None, rpc=rpc, artifacts=BUILD)
+        out = folders[-1] if folders else fresh_path()
+        simulate_from(settings, Options(out, rpc=rpc, artifacts=BUILD))

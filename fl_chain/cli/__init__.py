@@ -43,18 +43,26 @@ def _options(
     """Federated learning that is private, poison-proof and auditable at once."""
 
 
+SettingsFile = Annotated[
+    Path | None, typer.Argument(metavar="[RUN.TOML]", help="Settings; all have defaults.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Overrides one setting; may be repeated."),
+]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where results go; by default under runs/.")
+]
+Jobs = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Runs side by side; by default, one a core.")
+]
+
+
 @app.command()
 def simulate(
-    settings_file: Annotated[
-        Path | None, typer.Argument(metavar="[RUN.TOML]", help="Settings; all have defaults.")
-    ] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Overrides one setting; may be repeated."),
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run folder; by default under runs/.")
-    ] = None,
+    settings_file: SettingsFile = None,
+    assignments: Assignments = None,
+    out: Out = None,
     rpc: Annotated[
         str | None,
         typer.Option(metavar="URL", help="Your own Anvil or Ganache, in place of a private one."),
@@ -64,8 +72,9 @@ def simulate(
 
     \b
     Settings: clients, edges, colluding_edges, faulty_edges, hostile_clients,
-    confirmations, rule, rounds, seed, model, train.rate, train.batch,
-    train.epochs, data.source, data.split, attack.name, attack.fraction.
+    confirmations, rule, private, rounds, seed, model, train.rate, train.batch,
+    train.epochs, train.steps, train.device, data.source, data.split,
+    attack.name, attack.fraction, attack.samples.
 
     \b
     Example: fl-chain simulate --set attack.name=label-flip --set rounds=10
@@ -74,9 +83,61 @@ def simulate(
 
     settings = Settings.load(settings_file, assignments or [])
 
-    from fl_chain.simulation.training_run import simulate_from
+    from fl_chain.simulation.run_folder import fresh_path
+    from fl_chain.simulation.training_run import Options, simulate_from
 
-    simulate_from(settings, out, rpc=rpc)
+    simulate_from(settings, Options(out or fresh_path(), rpc=rpc))
+
+
+@app.command()
+def sweep(
+    settings_file: SettingsFile = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,…", help="A setting and its values; may be repeated."),
+    ] = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Repeats each run with seeds 0 to N−1.")
+    ] = None,
+    assignments: Assignments = None,
+    out: Out = None,
+    jobs: Jobs = None,
+) -> None:
+    """Run a grid over any settings, to a CSV and a heat map.
+
+    Runs are in plaintext unless private=true. Given the same --out again, it plays only the runs
+    that are missing.
+
+    \b
+    Example: fl-chain sweep --grid attack.name=all --grid rule=spectral,median
+    """
+    from fl_chain.simulation import settings, sweep
+    from fl_chain.simulation.run_folder import fresh_path
+
+    axes, folder = sweep.parse_grid(grid or [], seeds), out or fresh_path()
+    print(sweep.sweep(settings.layers(settings_file, assignments or []), axes, folder, jobs))
+    print(f"saved in {folder}")
+
+
+@app.command()
+def reproduce(
+    paper: Annotated[str, typer.Argument(metavar="NAME", help="chen or fang")],
+    assignments: Assignments = None,
+    out: Out = None,
+    jobs: Jobs = None,
+) -> None:
+    """Redo a source paper's tables and figures, with our assumptions.
+
+    Given the same --out again, it plays only the training runs that are missing.
+    """
+    from fl_chain.papers import find_paper
+    from fl_chain.simulation.run_folder import fresh_path
+    from fl_chain.simulation.settings import layers
+
+    folder = out or fresh_path()
+    report = find_paper(paper)(layers(None, assignments or []), folder, jobs)
+    (folder / "report.md").write_text(report + "\n", "utf-8")
+    print(f"{report}\n\nsaved in {folder}")
 
 
 def main() -> None:

@@ -1,1 +1,1 @@
-"""Hostile behaviour, kept apart from the honest parties."""
+"""Attacks, and the plaintext rules to compare with. Kept apart from the honest parties."""

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from math import prod
 
+import torch
 from torch import Tensor, nn
 
 from fl_chain.errors import InputError
@@ -14,6 +15,10 @@ class _Standardise(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return (pixels - 0.1307) / 0.3081
+
+
+def logistic(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module:
+    return nn.Sequential(OrderedDict(flatten=nn.Flatten(), output=nn.Linear(prod(shape), classes)))
 
 
 def mlp(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module:
@@ -48,7 +53,14 @@ def cnn(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module:
         activate=nn.ReLU(),
         output=nn.Linear(128, classes),
     )
-    return nn.Sequential(layers)
+    model = nn.Sequential(layers)
+    for convolution in (model[1], model[4]):  # pooling is several times faster in this layout
+        convolution.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
 
 
-MODELS: dict[str, Callable[[Sequence[int], int], nn.Module]] = {"mlp": mlp, "cnn": cnn}
+MODELS: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
+    "logistic": logistic,
+    "mlp": mlp,
+    "cnn": cnn,
+}

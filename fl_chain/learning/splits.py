@@ -3,15 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_chain.errors import InputError
+
 Indices = NDArray[np.int64]
 
 
-def split_evenly(count: int, clients: int, rng: np.random.Generator) -> list[Indices]:
-    return np.array_split(rng.permutation(count), clients)
+def split_evenly(
+    labels: Indices, clients: int, _: float, rng: np.random.Generator
+) -> list[Indices]:
+    return np.array_split(rng.permutation(len(labels)), clients)
 
 
 def split_dirichlet(
-    labels: NDArray[np.int64], clients: int, alpha: float, rng: np.random.Generator
+    labels: Indices, clients: int, alpha: float, rng: np.random.Generator
 ) -> list[Indices]:
     """Each class goes to the clients in Dirichlet(alpha) proportions; a small alpha is skewed."""
     by_class = []
@@ -20,3 +24,24 @@ def split_dirichlet(
         ends = np.cumsum(rng.dirichlet(np.full(clients, alpha)))[:-1] * len(members)
         by_class.append(np.split(members, ends.round().astype(np.int64)))
     return [np.concatenate(parts) for parts in zip(*by_class, strict=True)]
+
+
+def split_by_groups(
+    labels: Indices, clients: int, bias: float, rng: np.random.Generator
+) -> list[Indices]:
+    """As Fang et al. do: clients form a group for each class, and an example goes to its class's
+    group with probability `bias`, else to another."""
+    classes, own = np.unique(labels, return_inverse=True)
+    groups = len(classes)
+    if not 2 <= groups <= clients:
+        raise InputError(
+            f"data.split=fang needs 2 or more classes, and a client for each of {groups}"
+        )
+    other = (own + rng.integers(1, groups, len(own))) % groups
+    group = np.where(rng.random(len(own)) < bias, own, other)
+    # Client c is in group c mod groups.
+    owner = group + groups * rng.integers((clients - group - 1) // groups + 1)
+    return [np.flatnonzero(owner == client) for client in range(clients)]
+
+
+SPLITS = {"iid": split_evenly, "dirichlet": split_dirichlet, "fang": split_by_groups}

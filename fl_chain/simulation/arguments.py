@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
+from fl_chain.lab.catalogue import DEFENCES
+from fl_chain.lab.defence import Defence
 from fl_chain.protocol.parameters import MAX_SIZE
 from fl_chain.protocol.rules import RULES
 
@@ -17,9 +19,15 @@ def rule_contract(rule: str, artifacts: Path) -> str:
     """A built-in rule's contract, or the name of the caller's own among `artifacts`."""
     if rule in RULES:
         return RULES[rule].contract
+    if rule in DEFENCES or ":" in rule:
+        reason = DEFENCES[rule].not_private if rule in DEFENCES else Defence.not_private
+        raise InputError(
+            f"the rule {rule} cannot run privately, as {reason}: choose {', '.join(RULES)}, or "
+            "simulate it with private=false"
+        )
     if rule != "Federation" and (artifacts / f"{rule}.json").is_file():
         return rule
-    raise InputError(f"unknown rule {rule!r}: choose {' or '.join(RULES)}")
+    raise InputError(f"unknown rule {rule!r}: choose {', '.join(RULES)}")
 
 
 def as_sizes(sizes: Sequence[int] | None, clients: int) -> list[int]:

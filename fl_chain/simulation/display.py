@@ -29,7 +29,7 @@ class Display:
             transient=True,
             disable=not (visible and self._console.is_terminal),
         )
-        self._task = self._bar.add_task("starting", total=settings.rounds)
+        self._task = self._bar.add_task("training", total=settings.rounds)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -39,30 +39,36 @@ class Display:
         if not self._bar.disable:
             self._bar.stop()
 
-    def start(self, contract: str, dimension: int, attackers: Sequence[int]) -> None:
+    def start(self, contract: str | None, dimension: int, attackers: Sequence[int]) -> None:
         settings, counts = self._settings, self._settings.thresholds
         self._print(
-            f"{counts.clients} clients (f={counts.hostile}), {counts.edges} edges "
-            f"(t={counts.colluding}, e={counts.faulty}), rule {settings.rule}, "
+            f"{counts.clients} clients (f={counts.hostile}), rule {settings.rule}, "
             f"{dimension:,} parameters"
         )
-        self._print(f"contract {contract}")
+        edges = f"{counts.edges} edges (t={counts.colluding}, e={counts.faulty})"
+        self._print(f"{edges}, contract {contract}" if contract else "in plaintext, with no chain")
         if attackers:
             beyond = f" (more than f={counts.hostile})" if len(attackers) > counts.hostile else ""
             self._print(f"attackers {_listed(attackers)}: {settings.attack.name}{beyond}")
 
-    def working(self, rounds_done: float, activity: str) -> None:
-        self._bar.update(self._task, completed=rounds_done, description=f"{activity:<10}")
+    def working(self, rounds_done: int, trained: float) -> None:
+        self._bar.update(self._task, completed=rounds_done + trained / 2)
 
     def round(self, record: RoundRecord) -> None:
         total = self._settings.rounds
         parts = [f"round {record.round:>{len(str(total))}}/{total}"]
         if record.accuracy is not None:
             parts.append(f"accuracy {record.accuracy:6.2%}")
+        if record.backdoor is not None:
+            parts.append(f"backdoor {record.backdoor:6.2%}")
         parts.append(f"flagged {_listed(record.flagged)}")
+        if record.filtering != "full":
+            parts.append(f"filtering {record.filtering}")
         if record.named:
             parts.append(f"edges named {_listed(record.named)}")
-        parts += [f"gas {record.gas:,}", f"model {record.model_hash[:12]}"]
+        if record.gas:
+            parts.append(f"gas {record.gas:,}")
+        parts.append(f"model {record.model_hash[:12]}")
         self._print("  ".join(parts) + list_by(record.reasons))
 
     def finish(self, run: Run) -> None:

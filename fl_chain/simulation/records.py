@@ -8,34 +8,37 @@ from torch import nn
 from fl_chain.simulation.result import RoundResult
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RoundRecord:
-    """One entry of `rounds`, in `Run` and in summary.json."""
+    """One entry of `rounds`, in `Run` and in summary.json; docs/simulation.md describes it."""
 
     round: int
-    accuracy: float | None
+    accuracy: float | None = None
+    backdoor: float | None = None
     flagged: list[int]
-    rejected: list[int]
+    rejected: list[int] = field(default_factory=list)
     absent: list[int]
     reasons: dict[int, str]
-    named: list[int]
-    gas: int
+    named: list[int] = field(default_factory=list)
+    shares: list[float] | None = field(repr=False)
+    filtering: str
+    gas: int = 0
     seconds: dict[str, float]
     model_hash: str
 
     @classmethod
-    def of(cls, result: RoundResult, accuracy: float | None, training: float) -> "RoundRecord":
-        seconds = {"training": training, **result.seconds}
+    def of(cls, result: RoundResult) -> "RoundRecord":
         return cls(
             round=result.round,
-            accuracy=accuracy,
             flagged=result.flagged,
             rejected=result.rejected,
             absent=result.absent,
             reasons=result.reasons,
             named=result.named,
+            shares=result.shares.tolist(),
+            filtering=result.filtering,
             gas=result.gas,
-            seconds={phase: round(spent, 4) for phase, spent in seconds.items()},
+            seconds=result.seconds,
             model_hash=result.model_hash,
         )
 

@@ -23,6 +23,7 @@ class RoundResult:
     rejected: list[int]
     absent: list[int]
     named: list[int]
+    filtering: str
     gas: int
     upload_bytes: int
     scores: dict[int, float] = field(repr=False)
@@ -30,6 +31,7 @@ class RoundResult:
     seconds: dict[str, float] = field(repr=False)
     transactions: list[str] = field(repr=False)
     weights: Floats = field(repr=False)
+    shares: Floats = field(repr=False)
     distances: Floats = field(repr=False)
     update: Floats = field(repr=False)
     integer_sum: Integers = field(repr=False)
@@ -71,6 +73,7 @@ def summarise(
         rejected=sorted(log.rejected),
         absent=absent,
         named=sorted(log.named),
+        filtering=log.filtering,
         gas=sum(transaction.gas for transaction in sent),
         upload_bytes=tally.upload_bytes,
         scores=log.flagged,
@@ -78,6 +81,7 @@ def summarise(
         seconds=dict(tally.seconds),
         transactions=[transaction.hash for transaction in sent],
         weights=on_updates,
+        shares=np.array(weights.integers) / sum(weights.integers),
         distances=log.distances(clients),
         update=outcome.update,
         integer_sum=outcome.total,

@@ -1,7 +1,8 @@
 """The files that a run leaves: its model, its summary and its chain."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -10,6 +11,7 @@ from fl_chain.chain.archive import Archive
 from fl_chain.chain.contract import FederationContract
 from fl_chain.errors import InputError
 from fl_chain.protocol.model import Model
+from fl_chain.simulation.records import RoundRecord
 
 _FORMAT = 1
 
@@ -27,16 +29,25 @@ def check_unused(path: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: Path, contract: FederationContract) -> None:
+    def __init__(self, path: Path, contract: FederationContract | None) -> None:
         check_unused(path)
         path.mkdir(parents=True, exist_ok=True)
         self._path = path
-        self._archive = Archive(path, contract)
+        self._archive = contract and Archive(path, contract)
 
-    def save(self, model: Model, summary: Mapping[str, object]) -> None:
-        self._archive.update()
+    def save(
+        self, model: Model, records: Sequence[RoundRecord], summary: Mapping[str, object]
+    ) -> None:
+        if self._archive:
+            self._archive.update()
         self._replace("model.safetensors", model.data)
-        document = {"format": _FORMAT, "model_hash": model.hash.hex(), **summary}
+        document = {
+            "format": _FORMAT,
+            "accuracy": records[-1].accuracy if records else None,
+            "model_hash": model.hash.hex(),
+            **summary,
+            "rounds": [asdict(record) for record in records],
+        }
         self._replace("summary.json", (json.dumps(document, indent=2) + "\n").encode())
 
     def _replace(self, name: str, data: bytes) -> None:

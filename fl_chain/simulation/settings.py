@@ -1,18 +1,17 @@
 """A simulation's settings, from TOML, `key=value` pairs or keyword arguments."""
 
 import difflib
-import math
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fl_chain.errors import InputError
-from fl_chain.lab.attacks import ATTACKS
+from fl_chain.lab.catalogue import ATTACKS, DEFENCES
 from fl_chain.protocol.parameters import Thresholds
-from fl_chain.protocol.rules import DEFAULT_RULE, RULES
+from fl_chain.protocol.rules import DEFAULT_RULE
 
 
 def _not_a_truth_value(value: object) -> object:
@@ -26,22 +25,17 @@ def _builtin(*names: str) -> BeforeValidator:
     return BeforeValidator(lambda v: n if (n := str(v).strip().lower()) in names else v)
 
 
-def _attack(value: object) -> str:
-    name = str(value).strip().lower()
-    if name != "none" and name not in ATTACKS:
-        raise ValueError(f"it should be one of none, {', '.join(ATTACKS)}")
-    return name
-
-
 def _split(value: object) -> str:
     text = "".join(str(value).lower().split())
     kind, _, alpha = text.partition(":")
     try:
-        if text == "iid" or (kind == "dirichlet" and 0 < float(alpha) < math.inf):
+        if text == "iid" or 0 < float(alpha) <= {"dirichlet": 1e9, "fang": 1}.get(kind, 0):
             return text
     except ValueError:
         pass
-    raise ValueError("it should be iid, or dirichlet:ALPHA with a positive alpha such as 0.5")
+    raise ValueError(
+        "it should be iid, dirichlet:ALPHA with a positive alpha, or fang:BIAS up to 1"
+    )
 
 
 Count = Annotated[int, BeforeValidator(_not_a_truth_value)]
@@ -56,20 +50,19 @@ class TrainSettings(_Section):
     rate: Number = Field(default=0.1, gt=0)
     batch: Count = Field(default=64, ge=1)
     epochs: Count = Field(default=1, ge=1)
+    steps: Count | None = Field(default=None, ge=1)
+    device: Annotated[Literal["auto", "cpu", "cuda"], _builtin("auto", "cpu", "cuda")] = "auto"
 
 
 class DataSettings(_Section):
     source: Annotated[str, _builtin("mnist")] = "mnist"
     split: Annotated[str, BeforeValidator(_split)] = "iid"
 
-    @property
-    def alpha(self) -> float | None:
-        return None if self.split == "iid" else float(self.split.partition(":")[2])
-
 
 class AttackSettings(_Section):
-    name: Annotated[str, BeforeValidator(_attack)] = "none"
+    name: Annotated[str, _builtin("none", *ATTACKS)] = "none"
     fraction: Number = Field(default=0.3, ge=0, le=1)
+    samples: Number | None = Field(default=None, ge=0, le=1)
 
 
 class Settings(_Section):
@@ -79,10 +72,11 @@ class Settings(_Section):
     faulty_edges: Count | None = None
     hostile_clients: Count | None = None
     confirmations: Count = Field(default=0, ge=0)
-    rule: Annotated[str, _builtin(*RULES)] = DEFAULT_RULE
+    rule: Annotated[str, _builtin(*DEFENCES)] = DEFAULT_RULE
+    private: bool = True
     rounds: Count = Field(default=20, ge=1)
     seed: Count = Field(default=0, ge=0)
-    model: Annotated[str, _builtin("mlp", "cnn")] = "mlp"
+    model: Annotated[str, _builtin("logistic", "mlp", "cnn")] = "mlp"
     train: TrainSettings = TrainSettings()
     data: DataSettings = DataSettings()
     attack: AttackSettings = AttackSettings()
@@ -105,20 +99,25 @@ class Settings(_Section):
             cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             raise InputError(f"{key} cannot be {error['input']!r}: {cause}") from None
         attack = settings.attack
-        if attack.model_fields_set == {"fraction"} and attack.fraction:
-            raise InputError("attack.fraction does nothing without attack.name: set that too")
+        if attack.model_fields_set and "name" not in attack.model_fields_set and attack.fraction:
+            key = min(attack.model_fields_set)
+            raise InputError(f"attack.{key} does nothing without attack.name: set that too")
         _ = settings.thresholds  # checks the counts, before any data is loaded
         return settings
 
     @classmethod
     def load(cls, path: Path | None, assignments: Sequence[str]) -> Self:
-        return cls.of(_read(path) if path else {}, *map(_assignment, assignments))
+        return cls.of(*layers(path, assignments))
 
     @property
     def thresholds(self) -> Thresholds:
         return Thresholds.of(
             self.clients, self.edges, self.colluding_edges, self.faulty_edges, self.hostile_clients
         )
+
+
+def layers(path: Path | None, assignments: Sequence[str]) -> list[Mapping[str, Any]]:
+    return [_read(path) if path else {}, *map(assignment, assignments)]
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -138,11 +137,11 @@ def _read(path: Path) -> dict[str, Any]:
     return values
 
 
-def _assignment(text: str) -> dict[str, str]:
+def assignment(text: str) -> dict[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"a setting is written key=value, as in rounds=5, not {text!r}")
-    return {key: value.strip().strip("\"'")}
+    return dict(_flatten({key: value.strip().strip("\"'")}))
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

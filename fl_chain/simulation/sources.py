@@ -1,9 +1,7 @@
 """Turns the settings `model` and `data.*` into a model and the clients' datasets."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,8 @@ from fl_chain.errors import InputError
 from fl_chain.learning.examples import DatasetExamples, read_all
 from fl_chain.learning.idx import load_idx_folder, mnist_folder
 from fl_chain.learning.models import MODELS
-from fl_chain.learning.splits import split_dirichlet, split_evenly
+from fl_chain.learning.splits import SPLITS
+from fl_chain.simulation.plugins import load_function
 from fl_chain.simulation.settings import Settings
 
 Data = Dataset[Any]
@@ -26,7 +25,7 @@ def prepare(settings: Settings) -> tuple[Callable[[], nn.Module], list[Data], Da
     """A maker of the model, each client's dataset, and the test set."""
     own_model = None
     if settings.model not in MODELS:
-        own_model = _function("model", settings.model, ", ".join(MODELS))
+        own_model = load_function("model", settings.model, MODELS)
     train, test = _load(settings.data.source)
     examples = DatasetExamples(train, "the training set")
     if len(examples) < settings.clients:
@@ -36,10 +35,8 @@ def prepare(settings: Settings) -> tuple[Callable[[], nn.Module], list[Data], Da
     labels = torch.cat([classes for _, classes in read_all(examples)]).numpy()
 
     rng = np.random.default_rng([settings.seed, 1])
-    if settings.data.alpha is None:
-        parts = split_evenly(len(labels), settings.clients, rng)
-    else:
-        parts = split_dirichlet(labels, settings.clients, settings.data.alpha, rng)
+    kind, _, skew = settings.data.split.partition(":")
+    parts = SPLITS[kind](labels, settings.clients, float(skew or 0), rng)
     indices: list[Any] = [torch.from_numpy(part) for part in parts]
 
     shape = examples.batch(torch.arange(1))[0].shape[1:]
@@ -52,20 +49,7 @@ def _load(source: str) -> tuple[Data, Data]:
         return load_idx_folder(mnist_folder())
     if source and (folder := Path(source).expanduser()).is_dir():
         return load_idx_folder(folder)
-    loaded = _function("data.source", source, "mnist, a folder of IDX files")()
+    loaded = load_function("data.source", source, ["mnist", "a folder of IDX files"])()
     if not isinstance(loaded, tuple | list) or len(loaded) != 2:
         raise InputError(f"{source} must return two datasets: (train, test)")
     return loaded[0], loaded[1]
-
-
-def _function(setting: str, reference: str, others: str) -> Callable[[], Any]:
-    module, _, name = reference.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), name)):
-        raise InputError(f"{setting} cannot be {reference!r}: use {others} or module:function")
-    if str(Path.cwd()) not in sys.path:  # a console script's path lacks it
-        sys.path.insert(0, str(Path.cwd()))
-    try:
-        function: Callable[[], Any] = getattr(import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        raise InputError(f"{setting} cannot be {reference!r}: {error}") from error
-    return function

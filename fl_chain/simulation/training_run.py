@@ -1,30 +1,44 @@
-"""A whole training run through the private protocol."""
+"""A whole training run."""
 
 import copy
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from fl_chain.chain.abi import SHIPPED
 from fl_chain.errors import InputError
-from fl_chain.lab.attacks import ATTACKS
-from fl_chain.learning.examples import DatasetExamples, Examples
-from fl_chain.learning.learner import Learner, seeded
-from fl_chain.node.client import Client
-from fl_chain.protocol.encoding import Floats
+from fl_chain.lab.catalogue import DEFENCES
+from fl_chain.lab.defence import Defence
+from fl_chain.learning.learner import Learner
 from fl_chain.protocol.model import Model
+from fl_chain.protocol.rules import DEFAULT_RULE
+from fl_chain.simulation.arenas import Arena, PlaintextArena, PrivateArena
+from fl_chain.simulation.arguments import rule_contract
 from fl_chain.simulation.display import Display
 from fl_chain.simulation.federation import LocalFederation
+from fl_chain.simulation.plugins import find_attack, find_defence
 from fl_chain.simulation.records import RoundRecord, Run
-from fl_chain.simulation.run_folder import RunFolder, check_unused, fresh_path
+from fl_chain.simulation.run_folder import RunFolder, check_unused
 from fl_chain.simulation.settings import Settings
 from fl_chain.simulation.sources import Data, prepare
+from fl_chain.simulation.trainer import Scores, Trainer
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a run is played and reported; none of it changes the model."""
+
+    out: Path | None = None
+    progress: bool = True
+    rpc: str | None = None
+    artifacts: Path = SHIPPED
+    test_every_round: bool = True
 
 
 def simulate(
@@ -51,120 +65,83 @@ def simulate(
         )
     for name in {"model", "data"} & parsed.model_fields_set:
         raise InputError(f"simulate() takes its {name} as an argument, not as a setting")
-    training = _Training(parsed, make_model, client_datasets, test)
-    shown = parsed.model_dump(exclude={"model", "data"})
-    return training.run(None if out is None else Path(out), shown, progress, rpc, artifacts)
+    options = Options(None if out is None else Path(out), progress, rpc, Path(artifacts))
+    trainer = Trainer(parsed, check(parsed, options), make_model, client_datasets, test)
+    return _run(parsed, trainer, options, parsed.model_dump(exclude={"model", "data"}))
 
 
-def simulate_from(
-    settings: Settings,
-    out: Path | None = None,
-    *,
-    rpc: str | None = None,
-    artifacts: str | Path = SHIPPED,
-) -> Run:
-    """A run whose model and data the settings name. It always leaves a run folder."""
-    if out:
-        check_unused(out)
-    training = _Training(settings, *prepare(settings))
-    return training.run(out or fresh_path(), settings.model_dump(), True, rpc, artifacts)
+def simulate_from(settings: Settings, options: Options) -> Run:
+    """A run whose model and data the settings name."""
+    trainer = Trainer(settings, check(settings, options), *prepare(settings))
+    return _run(settings, trainer, options, settings.model_dump())
 
 
-class _Training:
-    def __init__(
-        self,
-        settings: Settings,
-        make_model: Callable[[], nn.Module],
-        client_datasets: Sequence[Data],
-        test: Data | None,
-    ) -> None:
-        self._settings = settings
-        self._examples = [
-            DatasetExamples(dataset, f"client {client}'s data")
-            for client, dataset in enumerate(client_datasets)
-        ]
-        self._test = None if test is None else DatasetExamples(test, "the test set")
-        if self._test is not None and len(self._test) == 0:
-            raise InputError("the test set is empty")
-        if not any(map(len, self._examples)):
-            raise InputError("no client has any example")
-        with seeded(settings.seed):
-            self._learner = Learner(make_model())
-            self._classes = self._learner.count_classes(max(self._examples, key=len))
-        attack = settings.attack
-        count = 0 if attack.name == "none" else round(attack.fraction * settings.clients)
-        chosen = np.random.default_rng([settings.seed, 2]).permutation(settings.clients)[:count]
-        self._attackers: list[int] = sorted(chosen.tolist())
+def first_model(settings: Settings) -> Model:
+    return Learner(prepare(settings)[0]()).snapshot()
 
-    def run(
-        self,
-        out: Path | None,
-        shown_settings: dict[str, Any],
-        progress: bool,
-        rpc: str | None,
-        artifacts: str | Path,
-    ) -> Run:
-        settings, model = self._settings, self._learner.snapshot()
-        terms = settings.model_dump(exclude={"rounds", "seed", "model", "train", "data", "attack"})
-        records: list[RoundRecord] = []
-        with (
-            LocalFederation(**terms, rpc=rpc, artifacts=artifacts) as federation,
-            Display(settings, progress) as display,
-        ):
-            folder = RunFolder(out, federation.contract) if out else None
-            federation.publish(model)
-            display.start(federation.address, model.dimension, self._attackers)
-            for commits in range(settings.rounds):
-                try:
-                    model, record = self._play_round(federation, display, commits)
-                    records.append(record)
-                finally:  # a failed round's transactions say why it failed
-                    if folder:
-                        folder.save(model, self._summary(federation, records, shown_settings))
-                display.round(record)
-        module = self._learner.load(model)
-        run = Run(records[-1].accuracy, model.hash.hex(), self._attackers, out, module, records)
-        display.finish(run)
-        return run
 
-    def _play_round(
-        self, federation: LocalFederation, display: Display, commits: int
-    ) -> tuple[Model, RoundRecord]:
-        start = time.perf_counter()
-        updates = []
-        for client in federation.clients:
-            display.working(commits + client.index / (2 * len(federation.clients)), "training")
-            updates.append(self._train(client, commits))
-        training = time.perf_counter() - start
+def check(settings: Settings, options: Options) -> Defence:
+    """Refuses what it can before data is loaded. Gives the rule as an attacker can try it."""
+    if options.out:
+        check_unused(options.out)
+    find_attack(settings.attack.name)
+    if not settings.private:
+        return find_defence(settings.rule)
+    rule_contract(settings.rule, options.artifacts)
+    # A user's own contract has no twin here.
+    return DEFENCES.get(settings.rule, DEFENCES[DEFAULT_RULE])
 
-        display.working(commits + 0.5, "sharing")
-        federation.submit(updates)
-        result = federation.finish()
-        model = federation.clients[0].fetch_model()
-        with seeded(self._settings.seed):
-            accuracy = None if self._test is None else self._learner.accuracy(model, self._test)
-        return model, RoundRecord.of(result, accuracy, training)
 
-    def _train(self, client: Client, commits: int) -> Floats:
-        settings, examples = self._settings, self._examples[client.index]
-        model = client.fetch_model()
+def _run(settings: Settings, trainer: Trainer, options: Options, shown: dict[str, Any]) -> Run:
+    model = trainer.learner.snapshot()
+    records: list[RoundRecord] = []
+    with ExitStack() as stack:
+        arena: Arena
+        if settings.private:
+            federation = stack.enter_context(_federation(settings, options))
+            arena = PrivateArena(federation, model)
+            contract, address = federation.contract, federation.address
+        else:
+            arena = PlaintextArena(find_defence(settings.rule), model)
+            contract, address = None, None
+        folder = options.out and RunFolder(options.out, contract)
+        display = stack.enter_context(Display(settings, options.progress))
+        display.start(address, model.dimension, trainer.attackers)
+        summary = {"attackers": trainer.attackers, "contract": address, "settings": shown}
+        for commits in range(settings.rounds):
+            try:
+                start = time.perf_counter()
+                updates = trainer.updates(
+                    arena.model_of, commits, partial(display.working, commits)
+                )
+                training = time.perf_counter() - start
+                record = arena.play(updates, trainer.context(model, commits))
+                model = arena.model_of(0)
+                tested = options.test_every_round or commits + 1 == settings.rounds
+                scores = trainer.test(model) if tested else Scores()
+                seconds = {"training": training, **record.seconds}
+                records.append(replace(record, seconds=seconds, **asdict(scores)))
+            finally:  # a failed round's transactions say why it failed
+                if folder:
+                    folder.save(model, records, summary)
+            display.round(records[-1])
+    module = trainer.learner.load(model)
+    run = Run(
+        records[-1].accuracy, model.hash.hex(), trainer.attackers, options.out, module, records
+    )
+    display.finish(run)
+    return run
 
-        def train(data: Examples) -> Floats:
-            return self._learner.train(model, data, **settings.train.model_dump())
 
-        # By the count of committed models, so that an aborted round changes no later one.
-        with seeded(settings.seed, client.index, commits):
-            if client.index in self._attackers:
-                return ATTACKS[settings.attack.name](train, examples, self._classes)
-            return train(examples)
-
-    def _summary(
-        self, federation: LocalFederation, records: list[RoundRecord], settings: dict[str, Any]
-    ) -> dict[str, object]:
-        return {
-            "accuracy": records[-1].accuracy if records else None,
-            "attackers": self._attackers,
-            "contract": federation.address,
-            "settings": settings,
-            "rounds": [asdict(record) for record in records],
-        }
+def _federation(settings: Settings, options: Options) -> LocalFederation:
+    return LocalFederation(
+        settings.clients,
+        settings.edges,
+        settings.rule,
+        colluding_edges=settings.colluding_edges,
+        faulty_edges=settings.faulty_edges,
+        hostile_clients=settings.hostile_clients,
+        confirmations=settings.confirmations,
+        rpc=options.rpc,
+        artifacts=options.artifacts,
+    )

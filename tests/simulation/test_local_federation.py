@@ -87,7 +87,10 @@ def test_bad_updates_are_refused_before_a_round_opens(federation, cause, updates
 @pytest.mark.parametrize(
     ("cause", "arguments"),
     [
-        ("unknown rule 'median'", {"rule": "median"}),
+        ("unknown rule 'middle'", {"rule": "middle"}),
+        ("median cannot run privately, as it compares the updates coordinate", {"rule": "median"}),
+        ("krum cannot run privately, as its result is one client's", {"rule": "krum"}),
+        ("needs the updates in the clear", {"rule": "mine:rule"}),
         ("sizes has 2 entries", {"sizes": [1, 2]}),
         ("client 1's size", {"clients": 3, "sizes": [1, 0, 1]}),
         ("client 2's size", {"clients": 3, "sizes": [1, 1, 0.5]}),
@@ -154,6 +157,14 @@ def test_the_embedded_chain_stops_when_python_is_killed():
         assert anvil.status() == psutil.STATUS_ZOMBIE
 
 
-def test_a_round_of_20_clients_costs_at_most_2_point_6_million_gas(rng):
-    with LocalFederation(clients=20) as federation:
-        assert federation.aggregate(rng.standard_normal((20, 100))).gas <= 2_600_000
+@pytest.mark.parametrize(("clients", "limit"), [(20, 2_600_000), (100, 30_000_000)])
+@pytest.mark.parametrize("flippers", [0, 0.3])
+def test_the_gas_of_a_whole_first_round(rng, clients, limit, flippers):
+    updates = 0.5 + rng.standard_normal((clients, 300))
+    updates[: int(flippers * clients)] *= -1
+    with LocalFederation(clients=clients) as federation:
+        result = federation.aggregate(updates)
+        standings = federation.contract.standings()
+    assert result.gas <= limit
+    assert set(result.flagged) >= set(range(int(flippers * clients)))
+    assert [c for c, standing in enumerate(standings) if standing.flagged] == result.flagged

@@ -48,13 +48,13 @@ def test_a_bad_file_names_the_cause(tmp_path, cause, data):
         ("rounds=0", "rounds cannot be '0'"),
         ("rounds=2.5", "valid integer"),
         ("train.rate=inf", "finite"),
-        ("attack.name=noise", "none, label-flip, sign-flip"),
+        ("data.split=fang:2", "fang:BIAS"),
         ("attack.fraction=30", "less than or equal to 1"),
         ("attack.fraction=0.2", r"without attack\.name"),
         ("data.split=dirichlet", "dirichlet:ALPHA"),
         ("data.split=dirichlet:-1", "positive alpha"),
         ("edges=4", "at least 5 edges"),
-        ("model=resnet", "use mlp, cnn or module:function"),
+        ("model=resnet", "use logistic, mlp, cnn or module:function"),
         ("model=no_such_module:make", "No module named"),
         ("data.source=/no/such/folder", "a folder of IDX files"),
         ("data.source=os:getcwd", r"two datasets"),
@@ -65,7 +65,9 @@ def test_a_bad_setting_names_the_cause(assignment, cause):
         prepare(Settings.load(None, [assignment]))
 
 
-@pytest.mark.parametrize(("split", "skewed"), [("iid", False), ("dirichlet:0.1", True)])
+@pytest.mark.parametrize(
+    ("split", "skewed"), [("iid", False), ("dirichlet:0.1", True), ("fang:0.9", True)]
+)
 def test_a_split_deals_every_example_once(idx_folder, split, skewed):
     settings = Settings.of({"clients": 4, "data": {"source": str(idx_folder), "split": split}})
     _, parts, test = prepare(settings)

@@ -1,0 +1,138 @@
+"""Published rules that need the updates in the clear, or that the contract has no code for."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fl_chain.errors import InputError
+from fl_chain.lab.defence import Aggregate, Context
+from fl_chain.lab.geometry import krum_scores, squared_distances
+from fl_chain.protocol.encoding import Floats
+
+
+def fedavg(updates: Floats, context: Context) -> Aggregate:
+    return _weighted(updates, np.ones(len(updates)))
+
+
+def krum(updates: Floats, context: Context) -> Aggregate:
+    """Blanchard, El Mhamdi, Guerraoui and Stainer."""
+    return _lowest(updates, krum_scores(squared_distances(updates), context.hostile), 1)
+
+
+def krum_plain(updates: Floats, context: Context) -> Aggregate:
+    """As Fang et al. define it: by distances, not their squares."""
+    return _lowest(updates, krum_scores(np.sqrt(squared_distances(updates)), context.hostile), 1)
+
+
+def multi_krum(updates: Floats, context: Context) -> Aggregate:
+    scores = krum_scores(squared_distances(updates), context.hostile)
+    return _lowest(updates, scores, len(updates) - context.hostile)
+
+
+def trimmed_mean(updates: Floats, context: Context) -> Floats:
+    """Yin, Chen, Ramchandran and Bartlett."""
+    hostile = context.hostile
+    _require(updates, 2 * hostile + 1, "trimmed-mean needs 2f+1")
+    return np.asarray(_by_coordinate(updates)[:, hostile : len(updates) - hostile].mean(axis=1))
+
+
+def median(updates: Floats, context: Context) -> Floats:
+    count = len(updates)
+    return np.asarray(_by_coordinate(updates)[:, [(count - 1) // 2, count // 2]].mean(axis=1))
+
+
+def bulyan(updates: Floats, context: Context) -> Floats:
+    """El Mhamdi, Guerraoui and Rouault: repeated Krum, then the values nearest each median."""
+    hostile = context.hostile
+    _require(updates, 4 * hostile + 3, "bulyan needs 4f+3")
+    distances, left, picked = squared_distances(updates), list(range(len(updates))), []
+    while len(left) > 2 * hostile:
+        picked.append(left.pop(int(krum_scores(distances[np.ix_(left, left)], hostile).argmin())))
+    chosen = updates[picked]
+    nearest = np.abs(chosen - median(chosen, context)).argsort(axis=0)[: len(picked) - 2 * hostile]
+    return np.asarray(np.take_along_axis(chosen, nearest, axis=0).mean(axis=0))
+
+
+def mix_neighbours(updates: Floats, hostile: int) -> Floats:
+    """Each update becomes the mean of its m − f nearest, itself included."""
+    kept = len(updates) - hostile
+    mixing = np.zeros((len(updates), len(updates)))
+    np.put_along_axis(mixing, squared_distances(updates).argsort(axis=1)[:, :kept], 1 / kept, 1)
+    return mixing @ updates
+
+
+def nnm(updates: Floats, context: Context) -> Floats:
+    """Nearest-neighbour mixing (Allouah et al., 2023), then Multi-Krum."""
+    return multi_krum(mix_neighbours(updates, context.hostile), context).update
+
+
+def caf(updates: Floats, context: Context) -> Aggregate:
+    """Allouah, Guerraoui and Stephan, 2025; with exact eigenvectors."""
+    gram = updates @ updates.T
+    weights = best = np.ones(len(updates))
+    least = np.inf
+    while weights.sum() > len(updates) - 2 * context.hostile:
+        shares = weights / weights.sum()
+        to_mean = gram @ shares
+        centred = gram - to_mean - to_mean[:, None] + shares @ to_mean
+        values, vectors = np.linalg.eigh(centred * np.sqrt(np.outer(shares, shares)))
+        if values[-1] < least:
+            best, least = weights, values[-1]
+        cuts = (centred @ (np.sqrt(shares) * vectors[:, -1])) ** 2
+        if not (deepest := cuts[weights > 0].max()) > 0:
+            break
+        weights = weights * np.maximum(1 - cuts / deepest, 0)
+    return _weighted(updates, best)
+
+
+Rule = Callable[[Floats, Context], Floats | Aggregate]
+
+
+def rejecting(base: Rule, *, by_error: bool, by_loss: bool) -> Rule:
+    """Fang et al.'s ERR, LFR and Union: `base`, without the f updates whose inclusion does most
+    harm on the server's validation examples."""
+
+    def rule(updates: Floats, context: Context) -> Aggregate:
+        hostile, count = context.hostile, len(updates)
+
+        def combined(kept: Floats, hostile: int) -> Floats:
+            # Whatever is left of f must still suit the base rule.
+            fewer = Context(
+                max(0, min(hostile, (len(kept) - 3) // 2)), context.rng, context.validate
+            )
+            return Aggregate.of(base(kept, fewer)).update
+
+        without = [combined(np.delete(updates, i, axis=0), hostile) for i in range(count)]
+        error, loss = np.array([context.validate(update) for update in without]).T
+        order = context.rng.permutation(count)  # error rates often tie
+        removed: set[int] = set()
+        for used, measure in ((by_error, error), (by_loss, loss)):
+            if used:
+                removed.update(order[np.argsort(measure[order], kind="stable")[:hostile]].tolist())
+        flagged = sorted(removed)
+        return Aggregate(combined(np.delete(updates, flagged, axis=0), hostile), flagged)
+
+    return rule
+
+
+def _by_coordinate(updates: Floats) -> Floats:
+    """A row for each coordinate, sorted; rows sort far faster than columns."""
+    rows = updates.T.copy()
+    rows.sort(axis=1)
+    return rows
+
+
+def _require(updates: Floats, least: int, what: str) -> None:
+    if len(updates) < least:
+        raise InputError(f"{what} = {least} updates, not {len(updates)}: lower hostile_clients")
+
+
+def _lowest(updates: Floats, scores: Floats, count: int) -> Aggregate:
+    weights = np.zeros(len(updates))
+    weights[np.argsort(scores, kind="stable")[:count]] = 1
+    return _weighted(updates, weights)
+
+
+def _weighted(updates: Floats, weights: Floats) -> Aggregate:
+    shares = weights / weights.sum()
+    return Aggregate(shares @ updates, np.flatnonzero(weights == 0).tolist(), shares)

@@ -1,0 +1,21 @@
+"""The source papers' tables and figures, redone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from fl_chain.errors import InputError
+
+Overrides = Sequence[Mapping[str, Any]]
+# Takes the user's settings, a folder and a number of jobs; gives a report in Markdown.
+Reproduce = Callable[[Overrides, Path, int | None], str]
+
+PAPERS = ("chen", "fang")
+
+
+def find_paper(name: str) -> Reproduce:
+    if name.lower() not in PAPERS:
+        raise InputError(f"unknown paper {name!r}: choose {' or '.join(PAPERS)}")
+    reproduce: Reproduce = import_module(f"fl_chain.papers.{name.lower()}").reproduce
+    return reproduce

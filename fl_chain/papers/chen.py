@@ -1,0 +1,143 @@
+"""Figures 3 to 7 and Table 2 of Chen, Zhang, Qin and Hong (J. Computer Applications 43(7), 2023).
+
+The paper's data, model and attack are unknown to us, so these are its questions on our set-up.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fl_chain.errors import InputError
+from fl_chain.papers import Overrides, timings
+from fl_chain.simulation.batch import Figures, run_all
+from fl_chain.simulation.charts import line_chart, markdown
+from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.training_run import first_model
+
+SET_UP = {"private": False, "attack": {"name": "label-flip", "fraction": 0.3}}
+# Each curve's settings, and the paper's final accuracy.
+FIGURE_3: dict[str, tuple[dict[str, Any], float]] = {
+    "clean FedAvg": ({"rule": "fedavg", "attack.name": "none"}, 97.8),
+    "poisoned FedAvg": ({"rule": "fedavg"}, 68.7),
+    "defended, through the protocol": ({"private": True}, 94.2),
+}
+SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
+EDGE_COUNTS = (5, 7, 9, 11)
+
+Play = Callable[..., list[Figures]]
+
+
+def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
+    def play(*changes: Mapping[str, Any], curves: bool = False) -> list[Figures]:
+        runs = [Settings.of(SET_UP, *overrides, change) for change in changes]
+        results = run_all(runs, folder, jobs, curves)
+        for figures in results:
+            if figures.error:
+                raise InputError(f"a run failed: {figures.error}")
+        return results
+
+    settings = Settings.of(SET_UP, *overrides)
+    training = play(*(change for change, _ in FIGURE_3.values()), curves=True)
+    return "\n\n".join(
+        [
+            f"Our set-up: {settings.data.source}, split {settings.data.split} among "
+            f"{settings.clients} clients; {settings.model}; {settings.rounds} rounds; "
+            f"{settings.attack.fraction:.0%} of the clients use {settings.attack.name}; the rule "
+            f"is {settings.rule}. The paper's data, model and attack are unknown to us.",
+            _figure_3(training, folder),
+            _figure_4(play, settings.rule, folder),
+            _figures_5_to_7(settings, folder),
+            _table_2(training),
+        ]
+    )
+
+
+def _percent(figures: Figures) -> float:
+    return 100 * (figures.accuracy or 0)
+
+
+def _figure_3(results: list[Figures], folder: Path) -> str:
+    named = dict(zip(FIGURE_3, results, strict=True))
+    curves = {
+        name: (range(1, len(figures.curve) + 1), [100 * accuracy for accuracy in figures.curve])
+        for name, figures in named.items()
+    }
+    line_chart(folder / "figure3.png", "Accuracy by round", "round", "test accuracy, %", curves)
+    rows = ([name, f"{_percent(named[name]):.1f}", paper] for name, (_, paper) in FIGURE_3.items())
+    return "Figure 3: final accuracy, %.\n\n" + markdown([["run", "ours", "the paper's"], *rows])
+
+
+def _figure_4(play: Play, rule: str, folder: Path) -> str:
+    changes = {
+        f"{name}, poisoned {what}": [{"rule": name} | vary(share) for share in SHARES]
+        for what, vary in (("users", _users), ("samples", _samples))
+        for name in ("fedavg", rule)
+    }
+    results = iter(play(*(change for row in changes.values() for change in row)))
+    curves = {name: (SHARES, [_percent(next(results)) for _ in SHARES]) for name in changes}
+    line_chart(folder / "figure4.png", "Accuracy by poison", "share", "test accuracy, %", curves)
+    rows = ([name, *(f"{value:.1f}" for value in values)] for name, (_, values) in curves.items())
+    return (
+        "Figure 4: accuracy, %, by the share of users who flip every label, or of every user's "
+        "samples that are flipped. f stays as it is.\n\n" + markdown([["run", *SHARES], *rows])
+    )
+
+
+def _users(share: float) -> dict[str, Any]:
+    return {"attack.name": "label-flip", "attack.fraction": share}
+
+
+def _samples(share: float) -> dict[str, Any]:
+    return _users(1) | {"attack.samples": share}
+
+
+def _figures_5_to_7(settings: Settings, folder: Path) -> str:
+    dimension, clients = first_model(settings).dimension, settings.clients
+    users = sorted({min(max(3, clients * halves // 2), 100) for halves in (1, 2, 4, 7, 10)})
+    by_users = [timings.phases(count, settings.edges, dimension) for count in users]
+    by_edges = [timings.phases(clients, count, dimension) for count in EDGE_COUNTS]
+    schemes = {
+        "fl-chain": (users, [sum(seconds.values()) for seconds in by_users]),
+        **timings.other_schemes(users, dimension),
+    }
+    parts = [f"Seconds for one round of {dimension:,} parameters, all parties in turn."]
+    for number, across, curves in (
+        (5, "users", timings.by_phase(users, by_users)),
+        (6, "edges", timings.by_phase(EDGE_COUNTS, by_edges)),
+        (7, "users", schemes),
+    ):
+        line_chart(folder / f"figure{number}.png", f"Time by {across}", across, "seconds", curves)
+        sizes = next(iter(curves.values()))[0]
+        rows = ([name, *(f"{s:.3f}" for s in seconds)] for name, (_, seconds) in curves.items())
+        parts += [f"Figure {number}.", markdown([[across, *sizes], *rows])]
+    if "Flower SecAgg+" not in schemes:
+        parts.append("To add Flower, set FLOWER_PYTHON to a Python that has flwr 1.42.")
+    return "\n\n".join(parts)
+
+
+def _table_2(results: list[Figures]) -> str:
+    _, poisoned, defended = results
+    rows = [
+        ["property", "FedAvg", "Multi-Krum in plaintext", "SecAgg+", "fl-chain"],
+        ["privacy", "no", "no", "yes", "against t edges; norms and distances are public"],
+        ["authentication", "-", "-", "-", "signed, time-stamped manifests, checked on the chain"],
+        [
+            "poison detection",
+            "no",
+            "yes",
+            "no",
+            f"{defended.hostile_flagged or 0:.0%} flagged here",
+        ],
+        [
+            "robustness",
+            f"{_percent(poisoned):.1f}% here",
+            "yes",
+            "no",
+            f"{_percent(defended):.1f}% here",
+        ],
+        ["no single point of failure", "no", "no", "no", "any e edges may fail"],
+    ]
+    return (
+        "Table 2. Cells without a figure follow from each scheme's design; - is left to the "
+        "transport.\n\n" + markdown(rows)
+    )

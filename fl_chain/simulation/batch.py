@@ -1,0 +1,137 @@
+"""Many runs, side by side and resumably: each finished one is a line in the folder's journal."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, dataclass, field
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from threadpoolctl import threadpool_limits
+
+from fl_chain.errors import InputError, RoundFailed
+from fl_chain.simulation.records import Run
+from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.training_run import Options, check, simulate_from
+
+JOURNAL = "runs.jsonl"
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One run in brief. Rates and shares are means over its rounds; docs/lab.md lists them."""
+
+    accuracy: float | None = None
+    backdoor: float | None = None
+    hostile_weight: float | None = None
+    hostile_flagged: float | None = None
+    honest_flagged: float | None = None
+    weakened: float | None = None
+    gas: float | None = None
+    seconds: float | None = None
+    error: str | None = None
+    curve: list[float] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, run: Run, clients: int) -> "Figures":
+        rounds, hostile = run.rounds, set(run.attackers)
+
+        def flagged(group: set[int]) -> float | None:
+            chances = sum(len(group - set(r.absent)) for r in rounds)
+            return sum(len(group & set(r.flagged)) for r in rounds) / chances if chances else None
+
+        weights = [sum(r.shares[c] for c in hostile) for r in rounds if r.shares]
+        return cls(
+            accuracy=run.accuracy,
+            backdoor=rounds[-1].backdoor,
+            hostile_weight=fmean(weights) if weights and hostile else None,
+            hostile_flagged=flagged(hostile),
+            honest_flagged=flagged(set(range(clients)) - hostile),
+            weakened=fmean(r.filtering != "full" for r in rounds),
+            gas=fmean(r.gas for r in rounds) or None,
+            seconds=sum(sum(r.seconds.values()) for r in rounds),
+            curve=[r.accuracy for r in rounds if r.accuracy is not None],
+        )
+
+
+def run_all(
+    runs: Sequence[Settings], folder: Path, jobs: int | None = None, curves: bool = False
+) -> list[Figures]:
+    """Plays those runs that the folder's journal lacks. With `curves`, tests after every round."""
+    for settings in runs:
+        check(settings, Options())
+    path = folder / JOURNAL
+    if folder.exists() and not path.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} holds something else: choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    known = {key: figures for key, figures in _read(path) if _serves(figures, key, curves)}
+    missing = list(dict.fromkeys(settings for settings in runs if settings not in known))
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(f"{len(missing)} of {len(runs)} runs to go", total=len(missing))
+        for settings, figures, lasting in _play_all(missing, jobs, curves):
+            known[settings] = figures
+            if lasting:
+                entry = {"format": _FORMAT, "settings": settings.model_dump(), **asdict(figures)}
+                with path.open("a", encoding="utf-8") as journal:
+                    journal.write(json.dumps(entry) + "\n")
+            bar.advance(task)
+    return [known[settings] for settings in runs]
+
+
+def _serves(figures: Figures, settings: Settings, curves: bool) -> bool:
+    return not curves or bool(figures.error) or len(figures.curve) == settings.rounds
+
+
+def _read(path: Path) -> Iterator[tuple[Settings, Figures]]:
+    path.touch()
+    whole, newline, _ = path.read_bytes().rpartition(b"\n")
+    os.truncate(path, len(whole + newline))  # a kill may have cut the last line short
+    for number, line in enumerate(whole.splitlines(), 1):
+        try:
+            entry = json.loads(line)
+            if (version := entry.pop("format")) != _FORMAT:
+                raise ValueError(f"its format is {version}, so upgrade fl-chain")
+            yield Settings.of(entry.pop("settings")), Figures(**entry)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"cannot read line {number} of {path}: {error}") from error
+
+
+def _play_all(
+    runs: Sequence[Settings], jobs: int | None, curves: bool
+) -> Iterator[tuple[Settings, Figures, bool]]:
+    if not runs:
+        return
+    workers = min(jobs or _cores(), len(runs))
+    pool = ProcessPoolExecutor(workers, get_context("spawn"), initializer=_use_one_thread)
+    try:
+        futures = {pool.submit(_play, settings, curves): settings for settings in runs}
+        for future in as_completed(futures):
+            yield futures[future], *future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _use_one_thread() -> None:
+    """So that a run's model does not depend on how many run beside it."""
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+
+
+def _play(settings: Settings, curves: bool) -> tuple[Figures, bool]:
+    """Also says whether the outcome lasts: bad input may be mended before the next try."""
+    try:
+        run = simulate_from(settings, Options(progress=False, test_every_round=curves))
+    except (RoundFailed, InputError) as error:
+        return Figures(error=str(error)), isinstance(error, RoundFailed)
+    return Figures.of(run, settings.clients), True

@@ -1,0 +1,69 @@
+"""Tables and pictures of results."""
+
+import csv
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+# Labels may be users' text, in which a dollar sign is no formula.
+_PLAIN_TEXT: dict[Any, bool] = {"text.parse_math": False}
+
+Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([_inert(cell) for cell in row] for row in rows)
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{cell}"
+    return round(cell, 6) if isinstance(cell, float) else cell
+
+
+def markdown(rows: Sequence[Sequence[object]]) -> str:
+    header, *body = ([str(cell).replace("|", r"\|") for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+
+
+def heat_map(
+    path: Path, title: str, rows: Sequence[str], columns: Sequence[str], values: list[list[float]]
+) -> None:
+    """NaN marks a run that failed."""
+    with rc_context(_PLAIN_TEXT):
+        size = (3 + 0.9 * len(columns), 2 + 0.3 * len(rows))
+        figure = Figure(figsize=size, layout="constrained")
+        axes = figure.subplots()
+        image = axes.imshow(values, cmap="viridis", aspect="auto")
+        axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right")
+        axes.set_yticks(range(len(rows)), rows)
+        axes.set_title(title)
+        low, high = image.get_clim()
+        for (row, column), value in np.ndenumerate(values):
+            dark = value < low + 0.6 * (high - low)
+            text = "failed" if np.isnan(value) else f"{value:.1f}"
+            axes.text(column, row, text, ha="center", va="center", color="w" if dark else "k")
+        figure.savefig(path, dpi=120, bbox_inches="tight")
+
+
+def line_chart(path: Path, title: str, across: str, up: str, curves: Curves) -> None:
+    """Also writes the points beside it, as CSV."""
+    points = (
+        [name, *point] for name, curve in curves.items() for point in zip(*curve, strict=True)
+    )
+    write_csv(path.with_suffix(".csv"), [["series", across, up], *points])
+    with rc_context(_PLAIN_TEXT):
+        figure = Figure(figsize=(7, 4.2), layout="constrained")
+        axes = figure.subplots()
+        for name, (xs, ys) in curves.items():
+            axes.plot(xs, ys, marker=".", label=name)
+        axes.set(title=title, xlabel=across, ylabel=up)
+        axes.grid(alpha=0.3)
+        axes.legend()
+        figure.savefig(path, dpi=120)

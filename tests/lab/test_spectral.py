@@ -1,0 +1,77 @@
+"""What the default rule does, through its twin."""
+
+import numpy as np
+import pytest
+
+from fl_chain.lab.catalogue import DEFENCES
+from fl_chain.lab.defence import Context
+from fl_chain.protocol.parameters import default_hostile
+
+
+def judge(updates, hostile=6):
+    return DEFENCES["spectral"](updates, Context(hostile))
+
+
+def crowd(rng, count=20):
+    return rng.standard_normal(2000) + rng.standard_normal((count, 2000))
+
+
+def test_an_honest_crowd_is_seldom_flagged_and_gives_about_its_mean(rng):
+    flags = 0
+    for _ in range(100):
+        updates = crowd(rng)
+        result = judge(updates)
+        flags += len(result.flagged)
+        assert result.update @ updates.mean(axis=0) == pytest.approx(2100, rel=0.15)
+    assert flags <= 0.02 * 100 * 20
+
+
+def test_equal_updates_give_that_update(rng):
+    update = rng.standard_normal(30)
+    result = judge(np.tile(update, (20, 1)))
+    assert (result.flagged, result.update) == ([], pytest.approx(update, abs=1e-5))
+
+
+@pytest.mark.parametrize("factor", [-1, 5, 1e-3])
+@pytest.mark.parametrize("count", [1, 6])
+def test_flipped_and_rescaled_updates_are_flagged_and_get_no_weight(rng, factor, count):
+    updates = crowd(rng)
+    updates[:count] *= factor
+    result = judge(updates)
+    assert result.flagged[:count] == list(range(count))
+    assert not result.shares[:count].any()
+
+
+def skewed(rng):
+    """Ten interests, with two clients to each."""
+    return np.tile(rng.standard_normal((10, 2000)), (2, 1)) + rng.standard_normal((20, 2000))
+
+
+def test_skewed_honest_clients_are_not_flagged_and_copies_among_them_lose_their_weight(rng):
+    updates = skewed(rng) * rng.uniform(0.5, 2, (20, 1))
+    assert judge(updates).flagged == []
+    updates[:6] = rng.standard_normal(2000)
+    assert judge(updates).shares[:6].sum() < 0.03
+
+
+def test_copies_are_flagged_though_their_norm_and_agreement_are_usual(rng):
+    updates = rng.standard_normal((20, 2000))
+    updates[:6] = updates[0]
+    assert judge(updates).flagged == list(range(6))
+
+
+def test_private_noise_buys_no_weight_among_skewed_clients(rng):
+    updates = skewed(rng)
+    updates[[0, 1, 2, 10, 11, 12]] = 2**0.5 * rng.standard_normal((6, 2000))
+    assert judge(updates).shares[[0, 1, 2, 10, 11, 12]].sum() < 0.1
+
+
+@pytest.mark.parametrize("clients", range(3, 13))
+def test_small_federations_drop_sign_flippers_or_say_that_they_may_not(rng, clients):
+    hostile = default_hostile(clients)
+    for absent in range(clients - max(hostile + 3, 2 * hostile + 1) + 1):
+        updates = crowd(rng, clients - absent)
+        updates[:hostile] *= -1
+        result = judge(updates, hostile)
+        assert (result.filtering == "full") == (hostile > 0 and len(updates) >= 2 * hostile + 4)
+        assert result.filtering != "full" or result.shares[:hostile].sum() < 0.01
