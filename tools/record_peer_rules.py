@@ -19,8 +19,10 @@ COUNT, HOSTILE = 11, 2
 
 
 def converged(aggregators: ModuleType) -> Any:
-    """ByzFL's CAF takes one step of power iteration, with no setting for more. Ours is exact."""
+    """ByzFL's CAF takes one step of power iteration, with no setting for more, and scales its cuts
+    by the deepest of all. Ours is exact, and looks only at the updates that still have weight."""
     source = inspect.getsource(aggregators.CAF).replace("max_iters=1)", "max_iters=5000)")
+    source = source.replace("tau.max()", "tau[c > 0].max()")
     namespace = dict(vars(aggregators))
     exec(source, namespace)
     return namespace["CAF"]
