@@ -29,6 +29,7 @@ contract Federation is IFederation, Roster, EIP712 {
     uint256 private constant SHARE_BYTES = 128_000;
     /// @dev A bit above every client's.
     uint128 private constant FILLER = 1 << 127;
+    bytes32 private constant UNSET = bytes32(uint256(1));
 
     address public immutable OWNER;
     /// @notice Posts are hashed, resolved and challenged in chunks of this many bytes.
@@ -46,10 +47,13 @@ contract Federation is IFederation, Roster, EIP712 {
 
     // Scratch of the current round. It is never zero, from deployment on: overwriting a slot costs
     // a quarter of filling an empty one.
+    bytes32 private _records = UNSET;
+    bytes32 private _weightsHash = UNSET;
     uint96[MAX_CLIENTS] private _norms;
     /// @dev Entry k is the set of clients with more than k attestations, and `FILLER`.
     uint128[8] private _attestations;
     mapping(uint256 chunk => bytes32) private _chunkHashes;
+
     /// @dev The hash of the state that the rule paused with, or zero.
     bytes32 private _ruleState;
 
@@ -62,7 +66,7 @@ contract Federation is IFederation, Roster, EIP712 {
         for (uint256 client = 0; client < clients.length; ++client) {
             _norms[client] = 1;
         }
-        _chunkHashes[0] = bytes32(uint256(1));
+        _chunkHashes[0] = UNSET;
         _clearAttestations();
     }
 
@@ -88,7 +92,7 @@ contract Federation is IFederation, Roster, EIP712 {
         round.stage = Phase.Recording;
         round.openedAt = uint40(block.timestamp);
         round.openedBlock = uint40(block.number);
-        round.records = keccak256(abi.encode(_domainSeparatorV4(), number, modelHash));
+        _records = keccak256(abi.encode(_domainSeparatorV4(), number, modelHash));
         _clearAttestations();
         delete _ruleState;
         emit RoundOpened(number, modelHash, block.timestamp + _terms.uploadSeconds);
@@ -99,7 +103,7 @@ contract Federation is IFederation, Roster, EIP712 {
     function record(uint256 number, SignedManifest[] calldata batch) external {
         bool open = number == _number && phase() == Phase.Recording;
         Round storage round = _rounds[number];
-        (uint256 recorded, bytes32 records) = (round.recorded, round.records);
+        (uint256 recorded, bytes32 records) = (round.recorded, _records);
         for (uint256 i = 0; i < batch.length; ++i) {
             SignedManifest calldata entry = batch[i];
             string memory fault = open ? _fault(number, entry, recorded) : "recording is closed";
@@ -112,7 +116,7 @@ contract Federation is IFederation, Roster, EIP712 {
             _norms[entry.client] = uint96(entry.norm);
             emit ManifestRecorded(number, entry.client, entry.norm, entry.manifestHash);
         }
-        (round.recorded, round.records) = (uint128(recorded), records);
+        (round.recorded, _records) = (uint128(recorded), records);
     }
 
     /// @notice An edge states which recorded uploads it holds, verified. The round seals as soon
@@ -120,7 +124,7 @@ contract Federation is IFederation, Roster, EIP712 {
     function attest(uint256 number, bytes32 records, uint128 uploads) external {
         Round storage round = _during(number, Phase.Attesting);
         uint256 edge = _callingEdge();
-        _match(records, round.records);
+        _match(records, _records);
         if (uploads & ~round.recorded != 0) revert NotRecorded(uploads & ~round.recorded);
         round.attested = _once(round.attested, edge);
 
@@ -198,7 +202,7 @@ contract Federation is IFederation, Roster, EIP712 {
     function vote(uint256 number, bytes32 weightsHash, bytes32 nextModel) external {
         Round storage round = _during(number, Phase.Opening);
         uint256 edge = _callingEdge();
-        _match(weightsHash, round.weightsHash);
+        _match(weightsHash, _weightsHash);
         if (nextModel == 0) revert NoModel();
         round.voted = _once(round.voted, edge);
         emit ModelVoted(number, edge, nextModel);
@@ -215,7 +219,7 @@ contract Federation is IFederation, Roster, EIP712 {
     function reportStaleOpening(uint256 number, bytes32 openedWeights) external {
         Round storage round = _during(number, Phase.Opening);
         uint256 edge = _callingEdge();
-        if (openedWeights == round.weightsHash) revert NotStale();
+        if (openedWeights == _weightsHash) revert NotStale();
         round.voted = _once(round.voted, edge);
         emit StaleOpeningReported(number, edge, openedWeights);
 
@@ -248,7 +252,9 @@ contract Federation is IFederation, Roster, EIP712 {
             timestamp: block.timestamp,
             modelHash: modelHash,
             commits: _commits,
+            records: _records,
             seal: round.sealedAt == 0 ? bytes32(0) : _sealOf(round),
+            weightsHash: round.weighed ? _weightsHash : bytes32(0),
             round: round
         });
     }
@@ -355,9 +361,9 @@ contract Federation is IFederation, Roster, EIP712 {
         if (clients.length < 2 * HOSTILE + 4 || HOSTILE == 0) {
             emit FilteringWeakened(_number, HOSTILE == 0 ? "off" : "degraded", clients.length);
         }
-        round.weightsHash = keccak256(abi.encode(_sealOf(round), weights, verdict.step));
-        round.stage = Phase.Opening;
-        emit WeightsFixed(_number, round.weightsHash, weights, verdict.step, capped);
+        _weightsHash = keccak256(abi.encode(_sealOf(round), weights, verdict.step));
+        (round.stage, round.weighed) = (Phase.Opening, true);
+        emit WeightsFixed(_number, _weightsHash, weights, verdict.step, capped);
     }
 
     function _abort(string memory reason) private {
@@ -433,7 +439,7 @@ contract Federation is IFederation, Roster, EIP712 {
     }
 
     function _sealOf(Round storage round) private view returns (bytes32) {
-        return keccak256(abi.encode(round.records, round.cohort));
+        return keccak256(abi.encode(_records, round.cohort));
     }
 
     function _recordBy(Round storage round) private view returns (uint256) {

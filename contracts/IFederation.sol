@@ -18,7 +18,6 @@ interface IFederation {
     /// @param stage The last phase that a transaction began; `phase()` is the one in force.
     /// @param resolved The chunks of the measurements that are reconstructed.
     /// @param voted The edges that voted for a model or reported a stale opening.
-    /// @param records A running hash of the recorded manifests.
     struct Round {
         Phase stage;
         uint40 openedAt;
@@ -26,17 +25,18 @@ interface IFederation {
         uint40 sealedAt;
         uint8 resolved;
         uint8 staleReports;
+        bool weighed;
         uint64 attested;
         uint128 recorded;
         uint128 cohort;
         uint64 posted;
         uint64 voted;
         uint64 named;
-        bytes32 records;
-        bytes32 weightsHash;
     }
 
     /// @notice All that a party needs to choose its next step, from one block.
+    /// @param records A running hash of the recorded manifests.
+    /// @param seal Zero until the round is sealed, as `weightsHash` is until weights are fixed.
     struct Status {
         uint256 number;
         Phase phase;
@@ -44,7 +44,9 @@ interface IFederation {
         uint256 timestamp;
         bytes32 modelHash;
         uint256 commits;
+        bytes32 records;
         bytes32 seal;
+        bytes32 weightsHash;
         Round round;
     }
 

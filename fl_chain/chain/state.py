@@ -49,7 +49,9 @@ class Status:
     now: int
     model_hash: bytes
     commits: int
+    records: bytes
     seal: bytes
+    weights_hash: bytes
     opened_at: int
     opened_block: int
     sealed_at: int
@@ -60,16 +62,13 @@ class Status:
     posted: tuple[int, ...]
     voted: tuple[int, ...]
     named: tuple[int, ...]
-    records: bytes
-    weights_hash: bytes
 
     @classmethod
     def decode(cls, values: Sequence[Any]) -> "Status":
-        number, phase, block, now, model_hash, commits, seal, round_ = values
-        _, opened_at, opened_block, sealed_at, resolved, _, *sets, records, weights_hash = round_
-        head = (number, Phase(phase), block, now, model_hash, commits, seal)
+        number, phase, *head, round_ = values
+        _, opened_at, opened_block, sealed_at, resolved, _, _, *sets = round_
         times = (opened_at, opened_block, sealed_at)
-        fields: list[Any] = [*head, *times, *map(members, [resolved, *sets]), records, weights_hash]
+        fields: list[Any] = [number, Phase(phase), *head, *times, *map(members, [resolved, *sets])]
         return cls(*fields)
 
     def invitation(self, roster: Roster) -> Invitation:

@@ -107,7 +107,7 @@ class Table:
 
     def attest(self, edge, clients=None):
         uploads = self.round["recorded"] if clients is None else sum(1 << c for c in clients)
-        return self.contract.attest(self.number, self.round["records"], uploads, self.by(edge))
+        return self.contract.attest(self.number, self.status["records"], uploads, self.by(edge))
 
     def deal(self):
         self.packed = self.measurements.pack()
@@ -131,7 +131,7 @@ class Table:
         return self.contract.filter(self.number, self.packed, state, self.anyone)
 
     def vote(self, edge, model=NEXT_MODEL):
-        return self.contract.vote(self.number, self.round["weightsHash"], model, self.by(edge))
+        return self.contract.vote(self.number, self.status["weightsHash"], model, self.by(edge))
 
     def play_to(self, phase):
         """Honest moves from where the round stands. Returns the last transaction."""

@@ -36,7 +36,7 @@ def test_a_vote_is_an_edges_own_once_and_of_these_weights(table):
         table.vote(0)
     table.play_to(OPENING)
     with reverts("NotAnEdge"):
-        table.contract.vote(1, table.round["weightsHash"], NEXT_MODEL, {"from": table.owner})
+        table.contract.vote(1, table.status["weightsHash"], NEXT_MODEL, {"from": table.owner})
     with reverts("WrongHash"):
         table.contract.vote(1, STALE, NEXT_MODEL, table.by(0))
     with reverts("NoModel"):
@@ -69,7 +69,7 @@ def test_e_plus_one_stale_openings_abort_the_round(table):
     with reverts("NotAnEdge"):
         report(1, STALE, table.anyone)
     with reverts("NotStale"):
-        report(1, table.round["weightsHash"], table.by(0))
+        report(1, table.status["weightsHash"], table.by(0))
     assert list(report(1, STALE, table.by(0)).events.keys()) == ["StaleOpeningReported"]
     with reverts("AlreadyDone: 0"):
         report(1, STALE, table.by(0))

@@ -57,7 +57,7 @@ def test_an_outlier_is_flagged_with_its_score_and_gets_no_weight(table):
     assert flag["score"] / ONE == pytest.approx(500, abs=1)
     assert list(fixed["weights"]) == [4096, 4096, 0, 4096, 4096, 4096]
     assert (fixed["step"], fixed["capped"]) == (ONE, False)
-    assert fixed["weightsHash"] == table.round["weightsHash"]
+    assert fixed["weightsHash"] == table.status["weightsHash"]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_paused_rule_starts_afresh_in_the_next_round(scripted):
 def test_no_rule_can_open_a_sum_of_too_few(scripted):
     events = run_script(scripted, [5, 5, 5, 0, 0, 0]).events
     assert "hide one another" in events["RoundAborted"]["reason"]
-    assert not any(scripted.round["weightsHash"])
+    assert not any(scripted.status["weightsHash"])
 
 
 @pytest.mark.parametrize(

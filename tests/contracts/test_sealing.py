@@ -96,7 +96,7 @@ def test_a_late_or_misnumbered_batch_changes_nothing(table):
 
 def test_attesting_is_for_edges_once_and_of_these_records(table):
     table.play_to(ATTESTING)
-    contract, records = table.contract, table.round["records"]
+    contract, records = table.contract, table.status["records"]
     with reverts("NotAnEdge"):
         contract.attest(1, records, 1, table.anyone)
     with reverts("WrongRound: 2, 1"):
