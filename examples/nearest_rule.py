@@ -6,5 +6,5 @@ from fl_chain.protocol.verdict import Cohort, Verdict
 def nearest(cohort: Cohort) -> Verdict:
     count = len(cohort.norms)
     totals = cohort.measurements.squared_distances.sum(axis=1).tolist()
-    limit = sorted(totals)[max(count - cohort.hostile, cohort.hostile + 3) - 1]
+    limit = sorted(totals)[cohort.trusted - 1]
     return Verdict([int(total <= limit) for total in totals], sorted(cohort.norms)[count // 2], {})

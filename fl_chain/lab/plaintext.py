@@ -1,6 +1,7 @@
 """Published rules that need the updates in the clear, or that the contract has no code for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -95,14 +96,12 @@ def rejecting(base: Rule, *, by_error: bool, by_loss: bool) -> Rule:
     def rule(updates: Floats, context: Context) -> Aggregate:
         hostile, count = context.hostile, len(updates)
 
-        def combined(kept: Floats, hostile: int) -> Floats:
+        def combined(kept: Floats) -> Floats:
             # Whatever is left of f must still suit the base rule.
-            fewer = Context(
-                max(0, min(hostile, (len(kept) - 3) // 2)), context.rng, context.validate
-            )
+            fewer = replace(context, hostile=max(0, min(hostile, (len(kept) - 3) // 2)))
             return Aggregate.of(base(kept, fewer)).update
 
-        without = [combined(np.delete(updates, i, axis=0), hostile) for i in range(count)]
+        without = [combined(np.delete(updates, i, axis=0)) for i in range(count)]
         error, loss = np.array([context.validate(update) for update in without]).T
         order = context.rng.permutation(count)  # error rates often tie
         removed: set[int] = set()
@@ -110,7 +109,7 @@ def rejecting(base: Rule, *, by_error: bool, by_loss: bool) -> Rule:
             if used:
                 removed.update(order[np.argsort(measure[order], kind="stable")[:hostile]].tolist())
         flagged = sorted(removed)
-        return Aggregate(combined(np.delete(updates, flagged, axis=0), hostile), flagged)
+        return Aggregate(combined(np.delete(updates, flagged, axis=0)), flagged)
 
     return rule
 

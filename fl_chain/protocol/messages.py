@@ -64,7 +64,7 @@ class Upload:
 
     @cached_property
     def manifest_hash(self) -> bytes:
-        return digest("manifest", self.manifest)
+        return hash_manifest(self.manifest)
 
     @property
     def size(self) -> int:
@@ -78,6 +78,10 @@ class Receipt:
 
     edge: int
     signature: bytes
+
+
+def hash_manifest(manifest: bytes) -> bytes:
+    return digest("manifest", manifest)
 
 
 def cut(data: bytes, size: int) -> tuple[bytes, ...]:

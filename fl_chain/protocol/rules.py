@@ -22,11 +22,10 @@ def multi_krum(cohort: Cohort) -> Verdict:
     scores = [
         sum(sorted(row)[1 : neighbours + 1]) for row in cohort.measurements.scaled(cohort.norms)
     ]
-    kept = max(count - hostile, hostile + 3)
-    outliers = sorted(range(count), key=scores.__getitem__)[kept:]
+    outliers = sorted(range(count), key=scores.__getitem__)[cohort.trusted :]
     weights = [0 if i in outliers else norm for i, norm in enumerate(cohort.norms)]
     flags = {i: isqrt(scores[i] // neighbours) // UNIT for i in outliers}
-    return Verdict(weights, sum(weights) // kept, flags)
+    return Verdict(weights, sum(weights) // cohort.trusted, flags)
 
 
 @dataclass(frozen=True)

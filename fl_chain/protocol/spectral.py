@@ -28,8 +28,7 @@ Members = NDArray[np.bool_]
 
 
 def spectral(cohort: Cohort) -> Verdict:
-    count, hostile = len(cohort.norms), cohort.hostile
-    trusted = max(count - hostile, hostile + 3)
+    count, hostile, trusted = len(cohort.norms), cohort.hostile, cohort.trusted
     likeness = _Likeness.of(cohort)
     scores = _screen(likeness, list(cohort.norms), trusted)
     weights = _discount(likeness, scores, trusted)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fl_chain.errors import Refusal
 from fl_chain.protocol.identity import Identity, manifest_digest, signed_by
-from fl_chain.protocol.messages import Manifest, Upload, read_words, write_words
+from fl_chain.protocol.messages import Manifest, Upload, hash_manifest, read_words, write_words
 from fl_chain.protocol.parameters import Roster
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.sharing import proof
@@ -86,7 +86,7 @@ def deal(
     manifest = Manifest(
         invitation.model_hash, timestamp, vector_hash, proof_hash, commitments, boxes
     ).encode()
-    signed = manifest_digest(roster, invitation.round, client, norm, digest("manifest", manifest))
+    signed = manifest_digest(roster, invitation.round, client, norm, hash_manifest(manifest))
     return Upload(
         invitation.round, client, norm, manifest, identity.sign(signed), masked_vector, masked_proof
     )

@@ -15,6 +15,11 @@ class Cohort:
     sizes: Sequence[int]
     measurements: Measurements
 
+    @property
+    def trusted(self) -> int:
+        """How many clients a robust rule keeps: all but f, and enough for the crowd floor."""
+        return max(len(self.norms) - self.hostile, self.hostile + 3)
+
 
 @dataclass(frozen=True)
 class Verdict:

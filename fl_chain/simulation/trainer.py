@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fl_chain.errors import InputError
 from fl_chain.lab.defence import Context, Defence
+from fl_chain.lab.geometry import lengths
 from fl_chain.lab.poison import BACKDOOR_CLASS, Poison, Poisoned, stamp
 from fl_chain.lab.view import View
 from fl_chain.learning.examples import DatasetExamples, Examples, read_all
@@ -130,8 +131,8 @@ class Trainer:
         def train(poison: Poison | None) -> Floats:
             return np.array([self._train(c, model, commits, poison) for c in self.attackers])
 
-        lengths = np.einsum("ij,ij->i", honest, honest)
-        sent = np.isfinite(lengths) & (lengths > 0)
+        norms = lengths(honest)
+        sent = np.isfinite(norms) & (norms > 0)
         view = View(
             known=honest if sent.all() else honest[sent],
             count=len(self.attackers),
