@@ -8,10 +8,12 @@ from fl_chain.errors import FlChainError, InputError, RoundFailed
 if TYPE_CHECKING:
     from fl_chain.chain.archive import restore_chain
     from fl_chain.chain.state import Phase
+    from fl_chain.learning.data.schema import Schema
     from fl_chain.protocol.measurements import Measurements
     from fl_chain.simulation.federation import LocalFederation
     from fl_chain.simulation.records import Run
     from fl_chain.simulation.result import RoundResult
+    from fl_chain.simulation.sources import load_data
     from fl_chain.simulation.training_run import simulate
 
 __all__ = [
@@ -23,6 +25,8 @@ __all__ = [
     "RoundFailed",
     "RoundResult",
     "Run",
+    "Schema",
+    "load_data",
     "restore_chain",
     "simulate",
 ]
@@ -34,6 +38,8 @@ _MODULES = {
     "Phase": "chain.state",
     "RoundResult": "simulation.result",
     "Run": "simulation.records",
+    "Schema": "learning.data.schema",
+    "load_data": "simulation.sources",
     "restore_chain": "chain.archive",
     "simulate": "simulation.training_run",
 }

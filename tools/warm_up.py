@@ -3,7 +3,7 @@
 import numpy as np
 
 from fl_chain import LocalFederation
-from fl_chain.learning.idx import mnist_folder
+from fl_chain.learning.data.idx import mnist_folder
 
 if __name__ == "__main__":
     mnist_folder()

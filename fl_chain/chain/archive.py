@@ -6,6 +6,7 @@ Unlike a node's own dump, this needs nothing of the node that made it, and grows
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from fl_chain.chain.anvil import run_anvil
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.node import Node, RpcError, from_hex, to_hex
 from fl_chain.errors import InputError
+from fl_chain.files import flush
 from fl_chain.protocol.parameters import Address
 
 FILE_NAME = "chain.jsonl"
@@ -21,10 +23,14 @@ _FORMAT = 1
 
 
 class Archive:
-    """A header line, then a line for each transaction that the contract's node has sent."""
+    """A header line, then a line for each transaction that the contract's node has sent. `kept`
+    lines are there already, from before that node."""
 
-    def __init__(self, folder: Path, contract: FederationContract) -> None:
+    def __init__(self, folder: Path, contract: FederationContract, kept: int = 0) -> None:
         self._path, self._node, self._saved = folder / FILE_NAME, contract.node, 0
+        self._kept = kept
+        if kept:
+            return
         block = self._node.request("eth_getBlockByNumber", "latest", False)
         header = {
             "format": _FORMAT,
@@ -35,7 +41,8 @@ class Archive:
         }
         self._path.write_text(json.dumps(header) + "\n", "utf-8")
 
-    def update(self) -> None:
+    def update(self) -> int:
+        """Gives the count of transactions in the file."""
         lines = []
         for transaction in self._node.sent[self._saved :]:
             receipt = transaction.receipt
@@ -52,7 +59,18 @@ class Archive:
             lines.append(json.dumps(entry) + "\n")
         with self._path.open("a", encoding="utf-8") as file:
             file.write("".join(lines))
+            flush(file)
         self._saved += len(lines)
+        return self._kept + self._saved
+
+
+def cut_chain(folder: Path, transactions: int) -> None:
+    """Drops all but the first `transactions`."""
+    with (folder / FILE_NAME).open("r+b") as file:
+        lines = list(islice(file, 1 + transactions))
+        if len(lines) <= transactions or not lines[-1].endswith(b"\n"):
+            raise InputError(f"{file.name} lacks transactions that the run's summary counts")
+        file.truncate(sum(map(len, lines)))
 
 
 @contextmanager

@@ -67,26 +67,37 @@ def simulate(
         str | None,
         typer.Option(metavar="URL", help="Your own Anvil or Ganache, in place of a private one."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in DIR, or the latest in runs/.")
+    ] = False,
 ) -> None:
     """Train a model through real shares and a real contract.
 
     \b
     Settings: clients, edges, colluding_edges, faulty_edges, hostile_clients,
-    confirmations, rule, private, rounds, seed, model, train.rate, train.batch,
-    train.epochs, train.steps, train.device, data.source, data.split,
+    confirmations, rule, private, rounds, seed, model, task,
+    train.optimiser, train.rate, train.momentum, train.weight_decay,
+    train.batch, train.epochs, train.steps, train.loss, train.function,
+    train.device, data.source, data.split, data.label, data.test,
+    data.holdout, data.ignore, data.categorical, data.decimal,
+    data.image_size, data.schema, flower.client, flower.config.NAME,
     attack.name, attack.fraction, attack.samples.
 
     \b
-    Example: fl-chain simulate --set attack.name=label-flip --set rounds=10
+    Examples:
+      fl-chain simulate --set attack.name=label-flip --set rounds=10
+      fl-chain simulate --set data.source=patients.csv --set data.label=outcome
     """
+    from fl_chain.simulation import keys, run_paths
     from fl_chain.simulation.settings import Settings
 
-    settings = Settings.load(settings_file, assignments or [])
+    folder = out or (run_paths.latest_path() if resume else run_paths.fresh_path())
+    stored = run_paths.stored_settings(folder) if resume else {}
+    settings = Settings.of(stored, *keys.layers(settings_file, assignments or []))
 
-    from fl_chain.simulation.run_folder import fresh_path
     from fl_chain.simulation.training_run import Options, simulate_from
 
-    simulate_from(settings, Options(out or fresh_path(), rpc=rpc))
+    simulate_from(settings, Options(folder, rpc=rpc, resume=resume))
 
 
 @app.command()
@@ -111,11 +122,11 @@ def sweep(
     \b
     Example: fl-chain sweep --grid attack.name=all --grid rule=spectral,median
     """
-    from fl_chain.simulation import settings, sweep
-    from fl_chain.simulation.run_folder import fresh_path
+    from fl_chain.simulation import keys, sweep
+    from fl_chain.simulation.run_paths import fresh_path
 
     axes, folder = sweep.parse_grid(grid or [], seeds), out or fresh_path()
-    print(sweep.sweep(settings.layers(settings_file, assignments or []), axes, folder, jobs))
+    print(sweep.sweep(keys.layers(settings_file, assignments or []), axes, folder, jobs))
     print(f"saved in {folder}")
 
 
@@ -131,8 +142,8 @@ def reproduce(
     Given the same --out again, it plays only the training runs that are missing.
     """
     from fl_chain.papers import find_paper
-    from fl_chain.simulation.run_folder import fresh_path
-    from fl_chain.simulation.settings import layers
+    from fl_chain.simulation.keys import layers
+    from fl_chain.simulation.run_paths import fresh_path
 
     folder = out or fresh_path()
     report = find_paper(paper)(layers(None, assignments or []), folder, jobs)

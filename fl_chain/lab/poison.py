@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fl_chain.errors import InputError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fl_chain.learning.examples import Examples
+    from fl_chain.learning.examples import Batch, Examples
 
 BACKDOOR_CLASS = 0
 
@@ -20,6 +22,13 @@ class Poison:
 
     change: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
     share: float
+
+
+def plain(batch: Batch) -> tuple[Tensor, Tensor]:
+    inputs, labels = batch
+    if isinstance(inputs, list | dict) or labels.numel() != len(labels):
+        raise InputError("an attack on the data needs one input tensor and one class an example")
+    return inputs, labels
 
 
 def _flip(inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -44,14 +53,24 @@ class Poisoned:
     poison: Poison
     classes: int
 
+    @property
+    def dataset(self) -> Poisoned:
+        return self
+
     def __len__(self) -> int:
         return len(self.examples)
 
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        import torch
+
+        inputs, labels = self.batch(torch.tensor([range(len(self))[index]]))
+        return inputs[0], labels[0]
+
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        inputs, labels = self.examples.batch(indices)
+        inputs, labels = plain(self.examples.batch(indices))
         changed, relabelled = self.poison.change(inputs, labels, self.classes)
         # Evenly spread, since a client's examples may be sorted by class.
         share, places = self.poison.share, indices.double()
         chosen = ((places + 1) * share).floor() > (places * share).floor()
-        by_row = chosen.reshape(-1, *[1] * (inputs.ndim - 1))
-        return changed.where(by_row, inputs), relabelled.where(chosen, labels)
+        rows, label_rows = (chosen.reshape(-1, *[1] * (t.ndim - 1)) for t in (inputs, labels))
+        return changed.where(rows, inputs), relabelled.where(label_rows, labels)

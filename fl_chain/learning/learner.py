@@ -1,29 +1,22 @@
 """Trains and tests a torch module on the weights of a committed model."""
 
+import inspect
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fl_chain.errors import InputError
-from fl_chain.learning.examples import Examples
+from fl_chain.errors import InputError, UnusableUpdate
+from fl_chain.learning import state
+from fl_chain.learning.examples import Batch, Examples, Inputs, all_targets
+from fl_chain.learning.objective import Objective, Scores
+from fl_chain.learning.optimisers import stepper
+from fl_chain.learning.recipe import Recipe
 from fl_chain.protocol.encoding import Floats
-from fl_chain.protocol.model import Model, Tensors
+from fl_chain.protocol.model import Model
 
-
-@contextmanager
-def seeded(*key: int) -> Iterator[None]:
-    """Makes torch's randomness depend on `key` alone, and restores the caller's afterwards."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-    with torch.random.fork_rng(devices=range(gpus)):
-        seed = np.random.SeedSequence([len(key), *key]).generate_state(1, np.uint64)
-        torch.default_generator.manual_seed(int(seed[0]))
-        if gpus:
-            torch.cuda.manual_seed_all(int(seed[0]))
-        yield
+_TRIAL_BATCH = 8
 
 
 def find_device(name: str) -> torch.device:
@@ -31,107 +24,121 @@ def find_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise InputError("train.device is cuda, but torch finds no GPU: use cpu or auto")
-    return torch.device("cuda")
+        raise InputError(f"train.device is {name}, but torch finds no GPU: use cpu or auto")
+    device = torch.device("cuda" if name == "auto" else name)
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"train.device is {name}, but there are {torch.cuda.device_count()} GPUs")
+    # The fastest convolutions add in any order, and a seed must give one model.
+    torch.backends.cudnn.deterministic = True
+    return device
 
 
 class Learner:
     """Reuses one module: each call first loads the model that it is given."""
 
-    def __init__(self, module: nn.Module, device: str = "cpu") -> None:
+    def __init__(self, module: nn.Module, recipe: Recipe) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
-        self._device = find_device(device)
-        module.to(self._device)
+        self._recipe, self._device = recipe, find_device(recipe.device)
+        self._module = module.to(self._device)
         self._trainable = [p for p in module.parameters() if p.requires_grad]
         if not self._trainable:
             raise InputError("the model has no parameter to train")
-        self._module = module
+        self._input_type = next(p.dtype for p in module.parameters() if p.is_floating_point())
+        self.objective: Objective | None = None
 
-    def snapshot(self) -> Model:
-        tensors = self._tensors()
-        return Model.of(tensors, [name for name in tensors if name.endswith("running_var")])
+    def study(self, examples: Examples) -> Objective:
+        """Tries the model on a few examples, and settles the task and the loss."""
+        inputs, targets = _trial(examples)
+        outputs = self._outputs(self._module.eval(), inputs)
+        known = all_targets(examples) if outputs.numel() == targets.numel() else targets
+        objective = Objective.of(self._recipe.loss, self._recipe.task, outputs, known)
+        objective.loss(outputs, targets)
+        self.objective = objective
+        return objective
+
+    def snapshot(self, examples: Examples | None = None) -> Model:
+        """The module as a first model. `examples` show which of its buffers training changes."""
+        if examples is None or self._recipe.function:
+            return state.snapshot(self._module)
+        return state.snapshot(
+            self._module, lambda: self._outputs(self._module.train(), _trial(examples)[0])
+        )
 
     def load(self, model: Model) -> nn.Module:
-        state = {name: torch.from_numpy(tensor) for name, tensor in model.tensors.items()}
-        self._module.load_state_dict(state)
+        try:
+            state.load(self._module, model.tensors)
+        except RuntimeError as error:
+            difference = model.differs_from(state.tensors_of(self._module))
+            raise UnusableUpdate(difference or str(error)) from error
         return self._module.eval()
 
-    def count_classes(self, examples: Examples) -> int:
-        """How many scores the model gives an input."""
+    def train(self, model: Model, examples: Examples, number: int) -> Floats:
+        """The update that local training makes, for the run's `number`th model."""
+        if len(examples) == 0:
+            raise UnusableUpdate("its data is empty")
+        module, recipe = self.load(model).train(), self._recipe
+        if recipe.function:
+            config = {"round": number, "device": self._device}
+            config |= {"rate": recipe.rate, "batch": recipe.batch, "epochs": recipe.epochs}
+            takes_config = "config" in inspect.signature(recipe.function).parameters
+            trained = recipe.function(
+                module, examples.dataset, **({"config": config} if takes_config else {})
+            )
+            module.zero_grad()  # or one client's gradients would reach the next
+            module = trained if isinstance(trained, nn.Module) else module
+        else:
+            objective = self.objective or self.study(examples)
+            step = stepper(self._trainable, recipe)
+            for indices in islice(_batches(len(examples), recipe), recipe.steps):
+                inputs, targets = examples.batch(indices)
+                loss = objective.loss(self._outputs(module.train(), inputs), targets)
+                step(torch.autograd.grad(loss, self._trainable, allow_unused=True))
+        return model.update_to(state.tensors_of(module))
+
+    def test(self, model: Model, batches: Iterable[Batch]) -> Scores:
+        """Needs an earlier `study`."""
+        assert self.objective is not None
+        module = self.load(model)
         with torch.no_grad():
-            self._module.eval()
-            return self._scores(*examples.batch(torch.arange(1))).shape[1]
+            return self.objective.scores((self._outputs(module, x), y) for x, y in batches)
 
-    def train(
-        self,
-        model: Model,
-        examples: Examples,
-        *,
-        rate: float,
-        batch: int,
-        epochs: int,
-        steps: int | None = None,
-    ) -> Floats:
-        """The update that SGD on the cross-entropy makes, in at most `steps` batches."""
-        self.load(model).train()
-        for indices in islice(_batches(len(examples), batch, epochs), steps):
-            inputs, labels = examples.batch(indices)
-            loss = self._loss(self._scores(inputs, labels), labels)
-            gradients = torch.autograd.grad(loss, self._trainable, allow_unused=True)
-            with torch.no_grad():
-                for parameter, gradient in zip(self._trainable, gradients, strict=True):
-                    if gradient is not None:
-                        parameter.add_(gradient, alpha=-rate)
-        return model.update_to(self._tensors())
-
-    def test(self, model: Model, batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[float, float]:
-        """The accuracy and the mean loss."""
-        self.load(model)
-        count, right, loss = 0, 0, 0.0
-        with torch.no_grad():
-            for inputs, labels in batches:
-                scores = self._scores(inputs, labels).cpu()
-                count += len(labels)
-                right += int((scores.argmax(1) == labels).sum())
-                loss += float(self._loss(scores, labels)) * len(labels)
-        return right / max(count, 1), loss / max(count, 1)
-
-    def _loss(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(scores, labels.to(scores.device))
-
-    def _scores(self, inputs: Tensor, labels: Tensor) -> Tensor:
+    def _outputs(self, module: nn.Module, inputs: Inputs) -> Tensor:
+        listed = [inputs] if isinstance(inputs, Tensor) else inputs
+        named = listed if isinstance(listed, dict) else {}
+        ordered = [] if isinstance(listed, dict) else listed
         try:
-            scores = self._module(inputs.to(self._device))
-        except (RuntimeError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
+            outputs = module(
+                *map(self._placed, ordered), **{k: self._placed(v) for k, v in named.items()}
+            )
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            first, cause = [*ordered, *named.values()][0], str(error).partition("\n")[0]
             raise InputError(
-                f"the model cannot take {inputs.dtype} inputs of shape {tuple(inputs.shape)}: "
+                f"the model cannot take {first.dtype} inputs of shape {tuple(first.shape[1:])}: "
                 + cause
             ) from error
-        if not isinstance(scores, Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
-            raise InputError("the model must give each input a score for each of 2 or more classes")
-        low, high = map(int, labels.aminmax())
-        if low < 0 or high >= scores.shape[1]:
+        outputs = getattr(outputs, "logits", outputs)
+        outputs = outputs[0] if isinstance(outputs, tuple | list) else outputs
+        if not isinstance(outputs, Tensor):
             raise InputError(
-                f"the data has the class {low if low < 0 else high}, but the model scores only "
-                f"classes 0 to {scores.shape[1] - 1}"
+                f"the model must return a tensor, not {type(outputs).__name__}; or set "
+                "train.function to train it in your own way"
             )
-        return scores
+        return outputs[None] if outputs.ndim == 0 else outputs
 
-    def _tensors(self) -> Tensors:
-        tensors = {}
-        for name, tensor in self._module.state_dict().items():
-            if tensor.dtype == torch.bfloat16 or tensor.is_complex():
-                raise InputError(
-                    f"the model's {name} is {tensor.dtype}: use float16, float32 or float64"
-                )
-            tensors[name] = tensor.cpu().numpy()
-        return tensors
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, self._input_type if tensor.is_floating_point() else None)
 
 
-def _batches(count: int, batch: int, epochs: int) -> Iterator[Tensor]:
-    for _ in range(epochs if count else 0):
+def _trial(examples: Examples) -> Batch:
+    if len(examples) == 0:
+        raise InputError("its data is empty")
+    return examples.batch(torch.arange(_TRIAL_BATCH) % len(examples))
+
+
+def _batches(count: int, recipe: Recipe) -> Iterator[Tensor]:
+    batch = recipe.batch
+    for _ in range(recipe.epochs):
         order = torch.randperm(count)
         # A lone last example joins the batch before it: BatchNorm cannot train on one.
         starts = range(0, max(count - 1, 1) if batch > 1 else count, batch)

@@ -1,4 +1,4 @@
-"""The built-in classifiers. They take pixels from 0 to 1."""
+"""The built-in models. They take pixels from 0 to 1, or standardised features."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -22,8 +22,8 @@ def logistic(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module
 
 
 def mlp(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module:
-    layers = OrderedDict(
-        standardise=_Standardise(),
+    layers = OrderedDict[str, nn.Module](
+        standardise=_Standardise() if len(shape) > 1 else nn.Identity(),
         flatten=nn.Flatten(),
         hidden=nn.Linear(prod(shape), 128),
         activate=nn.ReLU(),

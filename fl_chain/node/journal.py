@@ -1,8 +1,8 @@
 """An edge's durable memory of the sums that it opened."""
 
-import os
 from pathlib import Path
 
+from fl_chain.files import write_durably
 from fl_chain.protocol.parameters import Roster
 
 
@@ -18,19 +18,5 @@ class Journal:
         the disk before this returns."""
         path = self._folder / str(round_number)
         if not path.exists():
-            draft = path.with_suffix(".draft")
-            with draft.open("wb") as file:
-                file.write(weights_hash)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.rename(path)
-            self._flush_names()
+            write_durably(path, weights_hash)
         return path.read_bytes()
-
-    def _flush_names(self) -> None:
-        if os.name == "posix":
-            folder = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)

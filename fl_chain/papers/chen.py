@@ -12,7 +12,7 @@ from fl_chain.papers import Overrides, timings
 from fl_chain.simulation.batch import Figures, run_all
 from fl_chain.simulation.charts import line_chart, markdown
 from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.training_run import first_model
+from fl_chain.simulation.workload import prepare
 
 SET_UP = {"private": False, "attack": {"name": "label-flip", "fraction": 0.3}}
 # Each curve's settings, and the paper's final accuracy.
@@ -40,7 +40,7 @@ def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
     training = play(*(change for change, _ in FIGURE_3.values()), curves=True)
     return "\n\n".join(
         [
-            f"Our set-up: {settings.data.source}, split {settings.data.split} among "
+            f"Our set-up: {', '.join(settings.data.source)}, split {settings.data.split} among "
             f"{settings.clients} clients; {settings.model}; {settings.rounds} rounds; "
             f"{settings.attack.fraction:.0%} of the clients use {settings.attack.name}; the rule "
             f"is {settings.rule}. The paper's data, model and attack are unknown to us.",
@@ -92,7 +92,7 @@ def _samples(share: float) -> dict[str, Any]:
 
 
 def _figures_5_to_7(settings: Settings, folder: Path) -> str:
-    dimension, clients = first_model(settings).dimension, settings.clients
+    dimension, clients = prepare(settings).first.dimension, settings.clients
     users = sorted({min(max(3, clients * halves // 2), 100) for halves in (1, 2, 4, 7, 10)})
     by_users = [timings.phases(count, settings.edges, dimension) for count in users]
     by_edges = [timings.phases(clients, count, dimension) for count in EDGE_COUNTS]

@@ -19,7 +19,7 @@ class Arena(Protocol):
     def model_of(self, client: int) -> Model:
         """The current model, as this client gets it."""
 
-    def play(self, updates: Sequence[Floats | None], context: Context) -> RoundRecord:
+    def play(self, updates: Sequence[Floats | UnusableUpdate], context: Context) -> RoundRecord:
         """Aggregates, and moves the model. Raises `RoundFailed` if it cannot."""
 
 
@@ -31,26 +31,26 @@ class PrivateArena:
     def model_of(self, client: int) -> Model:
         return self._federation.clients[client].fetch_model()
 
-    def play(self, updates: Sequence[Floats | None], context: Context) -> RoundRecord:
+    def play(self, updates: Sequence[Floats | UnusableUpdate], context: Context) -> RoundRecord:
         self._federation.submit(updates)
         return RoundRecord.of(self._federation.finish())
 
 
 class PlaintextArena:
-    def __init__(self, defence: Defence, model: Model) -> None:
-        self._defence, self._model, self._round = defence, model, 0
+    def __init__(self, defence: Defence, model: Model, played: int) -> None:
+        self._defence, self._model, self._round = defence, model, played
 
     def model_of(self, client: int) -> Model:
         return self._model
 
-    def play(self, updates: Sequence[Floats | None], context: Context) -> RoundRecord:
+    def play(self, updates: Sequence[Floats | UnusableUpdate], context: Context) -> RoundRecord:
         start = time.perf_counter()
         self._round += 1
         sent, reasons = {}, {}
         for client, update in enumerate(updates):
             try:
-                if update is None:
-                    raise UnusableUpdate("it had no update")
+                if isinstance(update, UnusableUpdate):
+                    raise update
                 checked_norm(update)
                 sent[client] = update
             except UnusableUpdate as excuse:

@@ -28,6 +28,9 @@ class Figures:
     """One run in brief. Rates and shares are means over its rounds; docs/lab.md lists them."""
 
     accuracy: float | None = None
+    auc: float | None = None
+    r2: float | None = None
+    loss: float | None = None
     backdoor: float | None = None
     hostile_weight: float | None = None
     hostile_flagged: float | None = None
@@ -39,7 +42,7 @@ class Figures:
     curve: list[float] = field(default_factory=list)
 
     @classmethod
-    def of(cls, run: Run, clients: int) -> "Figures":
+    def of(cls, run: Run) -> "Figures":
         rounds, hostile = run.rounds, set(run.attackers)
 
         def flagged(group: set[int]) -> float | None:
@@ -49,10 +52,13 @@ class Figures:
         weights = [sum(r.shares[c] for c in hostile) for r in rounds if r.shares]
         return cls(
             accuracy=run.accuracy,
+            auc=run.auc,
+            r2=run.r2,
+            loss=run.loss,
             backdoor=rounds[-1].backdoor,
             hostile_weight=fmean(weights) if weights and hostile else None,
             hostile_flagged=flagged(hostile),
-            honest_flagged=flagged(set(range(clients)) - hostile),
+            honest_flagged=flagged(set(range(run.clients)) - hostile),
             weakened=fmean(r.filtering != "full" for r in rounds),
             gas=fmean(r.gas for r in rounds) or None,
             seconds=sum(sum(r.seconds.values()) for r in rounds),
@@ -134,4 +140,4 @@ def _play(settings: Settings, curves: bool) -> tuple[Figures, bool]:
         run = simulate_from(settings, Options(progress=False, test_every_round=curves))
     except (RoundFailed, InputError) as error:
         return Figures(error=str(error)), isinstance(error, RoundFailed)
-    return Figures.of(run, settings.clients), True
+    return Figures.of(run), True

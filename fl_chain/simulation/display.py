@@ -9,10 +9,21 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.result import list_by
 from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.workload import Workload
 
 
 def _listed(indices: Sequence[int]) -> str:
     return ",".join(map(str, indices)) or "none"
+
+
+def _scores(record: RoundRecord) -> list[str]:
+    shown = [
+        ("accuracy {:.2%}", record.accuracy),
+        ("AUC {:.4f}", record.auc),
+        ("R2 {:.4f}", record.r2),
+        ("loss {:.4f}", record.loss),
+    ]
+    return [form.format(value) for form, value in shown if value is not None]
 
 
 class Display:
@@ -39,17 +50,22 @@ class Display:
         if not self._bar.disable:
             self._bar.stop()
 
-    def start(self, contract: str | None, dimension: int, attackers: Sequence[int]) -> None:
+    def start(self, contract: str | None, workload: Workload, attackers: Sequence[int]) -> None:
         settings, counts = self._settings, self._settings.thresholds
-        self._print(
+        for note in workload.notes:
+            self.print(note)
+        if (schema := workload.schema) and schema.label:
+            task = f"{len(schema.classes)} classes" if schema.classes else "a regression"
+            self.print(f"predicting {schema.label} ({task}) from {len(schema.columns)} columns")
+        self.print(
             f"{counts.clients} clients (f={counts.hostile}), rule {settings.rule}, "
-            f"{dimension:,} parameters"
+            f"{workload.first.dimension:,} parameters"
         )
         edges = f"{counts.edges} edges (t={counts.colluding}, e={counts.faulty})"
-        self._print(f"{edges}, contract {contract}" if contract else "in plaintext, with no chain")
+        self.print(f"{edges}, contract {contract}" if contract else "in plaintext, with no chain")
         if attackers:
             beyond = f" (more than f={counts.hostile})" if len(attackers) > counts.hostile else ""
-            self._print(f"attackers {_listed(attackers)}: {settings.attack.name}{beyond}")
+            self.print(f"attackers {_listed(attackers)}: {settings.attack.name}{beyond}")
 
     def working(self, rounds_done: int, trained: float) -> None:
         self._bar.update(self._task, completed=rounds_done + trained / 2)
@@ -57,8 +73,7 @@ class Display:
     def round(self, record: RoundRecord) -> None:
         total = self._settings.rounds
         parts = [f"round {record.round:>{len(str(total))}}/{total}"]
-        if record.accuracy is not None:
-            parts.append(f"accuracy {record.accuracy:6.2%}")
+        parts += _scores(record)
         if record.backdoor is not None:
             parts.append(f"backdoor {record.backdoor:6.2%}")
         parts.append(f"flagged {_listed(record.flagged)}")
@@ -69,13 +84,12 @@ class Display:
         if record.gas:
             parts.append(f"gas {record.gas:,}")
         parts.append(f"model {record.model_hash[:12]}")
-        self._print("  ".join(parts) + list_by(record.reasons))
+        self.print("  ".join(parts) + list_by(record.reasons))
 
     def finish(self, run: Run) -> None:
-        accuracy = "" if run.accuracy is None else f"accuracy {run.accuracy:.2%}, "
-        self._print(f"final {accuracy}model {run.model_hash}")
+        self.print("final " + ", ".join([*_scores(run.rounds[-1]), f"model {run.model_hash}"]))
         if run.folder:
-            self._print(f"saved in {run.folder}")
+            self.print(f"saved in {run.folder}")
 
-    def _print(self, line: str) -> None:
+    def print(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -25,7 +26,7 @@ from fl_chain.node.edge import Edge
 from fl_chain.node.transport import MemoryTransport
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Deadlines, Thresholds
+from fl_chain.protocol.parameters import Address, Deadlines, Thresholds
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.simulation.arguments import as_sizes, as_vectors, rule_contract
 from fl_chain.simulation.result import RoundResult, Tally, summarise
@@ -36,6 +37,21 @@ if TYPE_CHECKING:
 # The parties take turns on one machine, so a round needs far more time than it would across many.
 # Nobody waits this long: when all are idle, the chain's clock skips ahead.
 _DEADLINES = Deadlines(upload=6 * 3600, relay=3600, resolve=6 * 3600)
+
+
+@dataclass(frozen=True)
+class Parties:
+    owner: Identity
+    edges: list[Identity]
+    clients: list[Identity]
+
+
+@dataclass(frozen=True)
+class Restored:
+    """A federation that is on the chain already."""
+
+    contract: Address
+    parties: Parties
 
 
 class LocalFederation:
@@ -57,6 +73,7 @@ class LocalFederation:
         confirmations: int = 0,
         rpc: str | None = None,
         artifacts: str | Path = SHIPPED,
+        restored: Restored | None = None,
     ) -> None:
         self.thresholds = Thresholds.of(
             clients, edges, colluding_edges, faulty_edges, hostile_clients
@@ -74,7 +91,10 @@ class LocalFederation:
             self.node = Node(self.anvil.url if self.anvil else str(rpc))
             stack.callback(self.node.close)
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            self._deploy()
+            if restored:
+                self._join(restored.parties, FederationContract(self.node, restored.contract))
+            else:
+                self._deploy()
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -115,24 +135,25 @@ class LocalFederation:
         for client, vector in zip(self.clients, vectors, strict=True):
             if vector is not None:
                 client.fetch_model()
-        self.submit(vectors)
+        self.submit([UnusableUpdate("it had no update") if v is None else v for v in vectors])
 
     def publish(self, model: Model) -> None:
-        """The owner commits the first model, and hands it to the edges."""
-        self.contract.publish_model(self.owner, model.hash)
+        """The owner commits the first model, unless one is, and hands it to the edges."""
+        if not any(self.contract.status().model_hash):
+            self.contract.publish_model(self.owner, model.hash)
         self._dimension = model.dimension
         for edge in self.edges:
             edge.keep_model(model)
 
-    def submit(self, updates: Sequence[NDArray[Any] | None]) -> None:
+    def submit(self, updates: Sequence[NDArray[Any] | UnusableUpdate]) -> None:
         """Opens a round, for updates of the model that each client has fetched."""
         self._tally = Tally(len(self.node.sent))
         with self._timed("uploading"):
             self.contract.open_round(self.owner)
             for client, update in zip(self.clients, updates, strict=True):
                 try:
-                    if update is None:
-                        raise UnusableUpdate("it had no update")
+                    if isinstance(update, UnusableUpdate):
+                        raise update
                     size = client.submit(update).size
                     self._tally.upload_bytes = max(self._tally.upload_bytes, size)
                 except (UnusableUpdate, Refusal) as excuse:
@@ -165,14 +186,13 @@ class LocalFederation:
         return summarise(self.contract, status, openings, self._tally)
 
     def _deploy(self) -> None:
-        self.owner = Identity()
+        owner = Identity()
         edges = [Identity() for _ in range(self.thresholds.edges)]
         clients = [Identity() for _ in range(self.thresholds.clients)]
-        for payer in (self.owner, *edges):
-            development.fund(self.node, payer.address)
-        self.contract = FederationContract.deploy(
+        development.fund(self.node, owner.address)
+        contract = FederationContract.deploy(
             self.node,
-            self.owner,
+            owner,
             thresholds=self.thresholds,
             edges=[edge.edge_keys for edge in edges],
             clients=[(c.address, size) for c, size in zip(clients, self._sizes, strict=True)],
@@ -180,6 +200,13 @@ class LocalFederation:
             deadlines=_DEADLINES,
             artifacts=self._artifacts,
         )
+        self._join(Parties(owner, edges, clients), contract)
+
+    def _join(self, parties: Parties, contract: FederationContract) -> None:
+        self.parties, self.owner, self.contract = parties, parties.owner, contract
+        edges, clients = parties.edges, parties.clients
+        for payer in edges:
+            development.fund(self.node, payer.address)
         self.edges: list[Edge] = [
             Edge(key, self.contract, self._link(key), self._folder / str(k), self._confirmations)
             for k, key in enumerate(edges)

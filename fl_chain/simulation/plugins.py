@@ -12,17 +12,28 @@ from fl_chain.lab.defence import Defence
 from fl_chain.lab.view import Attack
 
 
+def is_reference(text: str) -> bool:
+    """`package.module:function`, or `folder/file.py:function`."""
+    module, _, name = text.rpartition(":")
+    parts = [name] if module.endswith(".py") else [*module.split("."), name]
+    return all(part.isidentifier() for part in parts)
+
+
 def load_function(setting: str, reference: str, builtins: Iterable[str]) -> Callable[..., Any]:
-    module, _, name = reference.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), name)):
+    if not is_reference(reference):
+        known = ", ".join(builtins)
         raise InputError(
-            f"{setting} cannot be {reference!r}: use {', '.join(builtins)} or module:function"
+            f"{setting} cannot be {reference!r}: use {known and f'{known} or '}module:function"
         )
-    if str(Path.cwd()) not in sys.path:  # a console script's path lacks it
-        sys.path.insert(0, str(Path.cwd()))
+    module, _, name = reference.rpartition(":")
+    folder = Path.cwd()  # a console script's path lacks it
+    if module.endswith(".py"):
+        folder, module = (folder / module).parent, Path(module).stem
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
     try:
         function: Callable[..., Any] = getattr(import_module(module), name)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(f"{setting} cannot be {reference!r}: {error}") from error
     return function
 

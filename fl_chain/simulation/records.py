@@ -1,10 +1,11 @@
 """What a training run reports."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from torch import nn
-
+from fl_chain.learning.data.schema import Schema
 from fl_chain.simulation.result import RoundResult
 
 
@@ -14,6 +15,9 @@ class RoundRecord:
 
     round: int
     accuracy: float | None = None
+    auc: float | None = None
+    r2: float | None = None
+    loss: float | None = None
     backdoor: float | None = None
     flagged: list[int]
     rejected: list[int] = field(default_factory=list)
@@ -25,6 +29,10 @@ class RoundRecord:
     gas: int = 0
     seconds: dict[str, float]
     model_hash: str
+
+    @classmethod
+    def load(cls, entry: Mapping[str, Any]) -> "RoundRecord":
+        return cls(**{**entry, "reasons": {int(c): why for c, why in entry["reasons"].items()}})
 
     @classmethod
     def of(cls, result: RoundResult) -> "RoundRecord":
@@ -43,13 +51,19 @@ class RoundRecord:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Run:
-    """`accuracy` is the last round's, from 0 to 1; None without a test set."""
+    """The scores are the last round's; None without a test set. `model` is a torch module or, for
+    Flower clients without one, their list of arrays."""
 
     accuracy: float | None
+    auc: float | None
+    r2: float | None
+    loss: float | None
     model_hash: str
     attackers: list[int]
+    clients: int
     folder: Path | None
-    model: nn.Module = field(repr=False)
+    model: Any = field(repr=False)
+    schema: Schema | None = field(repr=False)
     rounds: list[RoundRecord] = field(repr=False)

@@ -1,57 +1,147 @@
-"""The files that a run leaves: its model, its summary and its chain."""
+"""The files that a run leaves. The summary is written last, and says how far the run has come."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from datetime import datetime
-from itertools import count
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, Self
 
-from fl_chain.chain.archive import Archive
-from fl_chain.chain.contract import FederationContract
+from filelock import FileLock, Timeout
+
+from fl_chain.chain import archive
 from fl_chain.errors import InputError
+from fl_chain.files import draft_of, publish_draft, write_draft, write_durably
+from fl_chain.learning.data.schema import Schema
+from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
+from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
+from fl_chain.simulation.run_paths import SUMMARY, SUMMARY_FORMAT, read_summary
 
-_FORMAT = 1
-
-
-def fresh_path() -> Path:
-    """A folder under `runs/`, named by the time, that does not exist yet."""
-    stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
-    paths = (Path("runs", stamp if n == 1 else f"{stamp}-{n}") for n in count(1))
-    return next(path for path in paths if not path.exists())
+MODEL = "model.safetensors"
+_KEYS, _KEYS_FORMAT = "keys.json", 1
+_SCHEMA, _LOCK = "schema.json", ".lock"
+# Neither changes what a round computes.
+_FREE_TO_CHANGE = {"rounds", "train.device"}
 
 
-def check_unused(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Model
+    records: list[RoundRecord]
+    transactions: int
+
+
+def check_usable(path: Path, resume: bool) -> None:
+    names = {entry.name for entry in path.iterdir()} - {_LOCK} if path.is_dir() else set()
+    if resume and SUMMARY in names:
+        return
+    if SUMMARY in names:
+        raise InputError(f"{path} already exists and holds a run: resume it, or choose another")
+    # A run that was killed before its first summary leaves these, and its lock.
+    early = {archive.FILE_NAME, _KEYS, _SCHEMA}
+    early |= {draft_of(path / name).name for name in (*early, MODEL, SUMMARY)}
+    if path.is_file() or names - (early if resume and (path / _LOCK).exists() else set()):
         raise InputError(f"{path} already exists and is not an empty folder: choose another")
 
 
 class RunFolder:
-    def __init__(self, path: Path, contract: FederationContract | None) -> None:
-        check_unused(path)
-        path.mkdir(parents=True, exist_ok=True)
-        self._path = path
-        self._archive = contract and Archive(path, contract)
+    """`about` describes the run: its settings, and what tells its data and first model apart."""
 
-    def save(
-        self, model: Model, records: Sequence[RoundRecord], summary: Mapping[str, object]
-    ) -> None:
-        if self._archive:
-            self._archive.update()
-        self._replace("model.safetensors", model.data)
+    def __init__(self, path: Path, resume: bool, about: Mapping[str, Any]) -> None:
+        self.path, self._resume, self._about = path, resume, dict(about)
+        self._archive: archive.Archive | None = None
+        self._transactions = 0
+
+    def __enter__(self) -> Self:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self.path / _LOCK)
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another run is writing to {self.path}") from None
+        try:
+            check_usable(self.path, self._resume)
+        except InputError:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def checkpoint(self) -> Checkpoint | None:
+        """The last committed round of an earlier run. What came after it is dropped."""
+        if (summary := read_summary(self.path)) is None:
+            return None
+        self._check_same_run(summary)
+        path = self.path / MODEL
+        for candidate in (path, draft_of(path)):  # a kill may have come between two renames
+            model = Model(candidate.read_bytes() if candidate.exists() else b"")
+            if model.hash.hex() == summary["model_hash"]:
+                break
+        else:
+            raise InputError(f"{path} is not the model that the run committed last")
+        if candidate != path:
+            publish_draft(path)
+        if summary["transactions"]:
+            archive.cut_chain(self.path, summary["transactions"])
+        self._transactions = summary["transactions"]
+        return Checkpoint(model, list(map(RoundRecord.load, summary["rounds"])), self._transactions)
+
+    def parties(self) -> Parties:
+        try:
+            keys = json.loads((self.path / _KEYS).read_bytes())
+            if keys["format"] != _KEYS_FORMAT:
+                raise ValueError(f"its format is {keys['format']}, so upgrade fl-chain")
+            groups = (keys[name] for name in ("owner", "edges", "clients"))
+            (owner,), *others = ([Identity(*map(bytes.fromhex, k)) for k in g] for g in groups)
+        except (OSError, ValueError, LookupError) as error:
+            raise InputError(f"resuming needs the run's {_KEYS}: {error}") from None
+        return Parties(owner, *others)
+
+    def start(self, federation: LocalFederation | None, schema: Schema | None) -> None:
+        if schema:
+            write_durably(self.path / _SCHEMA, schema.dumps().encode())
+        self._about["contract"] = federation and federation.address
+        if federation:
+            parties = federation.parties
+            groups = {"owner": [parties.owner], "edges": parties.edges, "clients": parties.clients}
+            keys = {
+                name: [[key.signing_secret.hex(), key.sealing_secret.hex()] for key in group]
+                for name, group in groups.items()
+            }
+            document = json.dumps({"format": _KEYS_FORMAT, **keys})
+            write_durably(self.path / _KEYS, document.encode(), private=True)
+            self._archive = archive.Archive(self.path, federation.contract, self._transactions)
+
+    def save_chain(self) -> int:
+        return self._archive.update() if self._archive else 0
+
+    def save(self, model: Model, records: Sequence[RoundRecord]) -> None:
+        scores = ("accuracy", "auc", "r2", "loss")
         document = {
-            "format": _FORMAT,
-            "accuracy": records[-1].accuracy if records else None,
+            "format": SUMMARY_FORMAT,
+            **{name: getattr(records[-1], name) if records else None for name in scores},
             "model_hash": model.hash.hex(),
-            **summary,
+            "transactions": self.save_chain(),
+            **self._about,
             "rounds": [asdict(record) for record in records],
         }
-        self._replace("summary.json", (json.dumps(document, indent=2) + "\n").encode())
+        write_draft(self.path / MODEL, model.data)
+        write_durably(self.path / SUMMARY, (json.dumps(document, indent=2) + "\n").encode())
+        publish_draft(self.path / MODEL)
 
-    def _replace(self, name: str, data: bytes) -> None:
-        """A kill leaves the old file or the new one, never a part."""
-        draft = self._path / f".{name}.draft"
-        draft.write_bytes(data)
-        draft.replace(self._path / name)
+    def _check_same_run(self, summary: Mapping[str, Any]) -> None:
+        old, new = summary["settings"], self._about["settings"]
+        for key in sorted((old.keys() | new.keys()) - _FREE_TO_CHANGE):
+            if old.get(key) != new.get(key):
+                raise InputError(
+                    f"the run in {self.path} has {key}={old.get(key)}, not {new.get(key)}: a "
+                    "resumed run may change only rounds and train.device"
+                )
+        for part, digest in self._about["fingerprints"].items():
+            if summary["fingerprints"][part] != digest:
+                raise InputError(f"the run in {self.path} had another {part}: start a new run")
+        if len(summary["rounds"]) > new["rounds"]:
+            raise InputError(f"the run in {self.path} has {len(summary['rounds'])} rounds already")

@@ -1,17 +1,19 @@
-"""A simulation's settings, from TOML, `key=value` pairs or keyword arguments."""
+"""A simulation's settings, and their checks."""
 
-import difflib
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
 from fl_chain.errors import InputError
 from fl_chain.lab.catalogue import ATTACKS, DEFENCES
+from fl_chain.learning.recipe import LOSSES, OPTIMISERS, REGRESSION_LOSSES, TASKS, Recipe
 from fl_chain.protocol.parameters import Thresholds
 from fl_chain.protocol.rules import DEFAULT_RULE
+from fl_chain.simulation.keys import FREE_KEYS, flatten, layers, nearest_key
 
 
 def _not_a_truth_value(value: object) -> object:
@@ -22,7 +24,9 @@ def _not_a_truth_value(value: object) -> object:
 
 def _builtin(*names: str) -> BeforeValidator:
     """Takes these names in any letter case, and leaves paths and Python names as they are."""
-    return BeforeValidator(lambda v: n if (n := str(v).strip().lower()) in names else v)
+    return BeforeValidator(
+        lambda v: n if (n := re.sub("[ _]", "-", str(v).strip().lower())) in names else v
+    )
 
 
 def _split(value: object) -> str:
@@ -42,21 +46,80 @@ Count = Annotated[int, BeforeValidator(_not_a_truth_value)]
 Number = Annotated[float, BeforeValidator(_not_a_truth_value), Field(allow_inf_nan=False)]
 
 
+def _names(value: object) -> tuple[str, ...]:
+    """A list, or text with commas, as `--set` gives it."""
+    if isinstance(value, list | tuple):
+        return tuple(map(str, value))
+    if isinstance(value, Path) or os.path.exists(text := str(value)):  # noqa: PTH110
+        return (str(value),)
+    parts = text[1:-1] if text[:1] + text[-1:] == "[]" else text
+    return tuple(name for part in parts.split(",") if (name := part.strip().strip("\"'")))
+
+
+def _sources(value: object) -> tuple[str, ...]:
+    return tuple("mnist" if name.lower() == "mnist" else name for name in _names(value))
+
+
+def _decimal_mark(value: object) -> object:
+    return {"point": ".", "dot": ".", "comma": ","}.get(str(value).lower(), value)
+
+
+def _device(value: object) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(value).strip().lower()):
+        raise ValueError("it should be auto, cpu, cuda or cuda:N")
+    return name
+
+
+def _by_name(value: object) -> object:
+    """A caller's own function, as a run folder records it."""
+    if not callable(value):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Function = Annotated[str | Callable[..., Any], PlainSerializer(_by_name)]
+
+
 class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
 
 class TrainSettings(_Section):
-    rate: Number = Field(default=0.1, gt=0)
-    batch: Count = Field(default=64, ge=1)
+    optimiser: Annotated[Function, _builtin(*OPTIMISERS)] = "sgd"
+    rate: Number = Field(default_factory=lambda s: OPTIMISERS.get(s.get("optimiser"), 0.001), gt=0)
+    momentum: Number = Field(default=0, ge=0, lt=1)
+    weight_decay: Number = Field(default=0, ge=0)
+    batch: Count = Field(default=Recipe.batch, ge=1)
     epochs: Count = Field(default=1, ge=1)
     steps: Count | None = Field(default=None, ge=1)
-    device: Annotated[Literal["auto", "cpu", "cuda"], _builtin("auto", "cpu", "cuda")] = "auto"
+    loss: Annotated[Function, _builtin(*LOSSES)] = "auto"
+    function: Function | None = None
+    device: Annotated[str, BeforeValidator(_device)] = "auto"
 
 
 class DataSettings(_Section):
-    source: Annotated[str, _builtin("mnist")] = "mnist"
+    source: Annotated[tuple[str, ...], BeforeValidator(_sources), Field(min_length=1)] = ("mnist",)
     split: Annotated[str, BeforeValidator(_split)] = "iid"
+    label: str | None = Field(default=None, coerce_numbers_to_str=True)
+    test: Names = ()
+    holdout: Number = Field(default=0.2, ge=0, lt=1)
+    ignore: Names = ()
+    categorical: Names = ()
+    decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_decimal_mark)] = None
+    image_size: Count | None = Field(default=None, ge=1, le=4096)
+    schema_file: Annotated[str | None, BeforeValidator(lambda v: v and str(v))] = Field(
+        default=None, alias="schema"
+    )
+
+
+class FlowerSettings(_Section):
+    client: Function | None = None
+    config: dict[str, bool | int | float | str] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.client, frozenset(self.config.items())))
 
 
 class AttackSettings(_Section):
@@ -77,31 +140,45 @@ class Settings(_Section):
     rounds: Count = Field(default=20, ge=1)
     seed: Count = Field(default=0, ge=0)
     model: Annotated[str, _builtin("logistic", "mlp", "cnn")] = "mlp"
+    task: Annotated[Literal["auto", "classification", "regression"], _builtin(*TASKS)] = "auto"
     train: TrainSettings = TrainSettings()
     data: DataSettings = DataSettings()
+    flower: FlowerSettings = FlowerSettings()
     attack: AttackSettings = AttackSettings()
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> Self:
         """Later layers win. A key is nested, as in TOML, or dotted."""
-        known = dict(_flatten(cls().model_dump()))
+        known = cls().flat()
         nested: dict[str, Any] = {}
-        for key, value in (item for layer in layers for item in _flatten(layer)):
+        for key, value in (item for layer in layers for item in flatten(layer)):
+            if key.startswith(FREE_KEYS):
+                config = nested.setdefault("flower", {}).setdefault("config", {})
+                config[key.removeprefix(FREE_KEYS)] = value
+                continue
             if key not in known:
-                raise InputError(f"unknown setting {key!r}: did you mean {_nearest(key, known)}?")
+                raise InputError(
+                    f"unknown setting {key!r}: did you mean {nearest_key(key, known)}?"
+                )
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value
         try:
             settings = cls.model_validate(nested)
         except ValidationError as invalid:
             error = invalid.errors()[0]
-            key = ".".join(map(str, error["loc"]))
+            key = ".".join(map(str, error["loc"][:2]))
             cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             raise InputError(f"{key} cannot be {error['input']!r}: {cause}") from None
         attack = settings.attack
         if attack.model_fields_set and "name" not in attack.model_fields_set and attack.fraction:
             key = min(attack.model_fields_set)
             raise InputError(f"attack.{key} does nothing without attack.name: set that too")
+        if settings.train.momentum and settings.train.optimiser in ("adam", "adamw"):
+            raise InputError(
+                f"train.momentum is for sgd and rmsprop, not {settings.train.optimiser}"
+            )
+        if settings.task not in ("auto", settings.known_task):
+            raise InputError(f"train.loss={settings.train.loss} is not for a {settings.task}")
         _ = settings.thresholds  # checks the counts, before any data is loaded
         return settings
 
@@ -109,51 +186,27 @@ class Settings(_Section):
     def load(cls, path: Path | None, assignments: Sequence[str]) -> Self:
         return cls.of(*layers(path, assignments))
 
+    def flat(self) -> dict[str, Any]:
+        """By dotted keys, as JSON holds them."""
+        return dict(flatten(self.model_dump(mode="json")))
+
+    def with_clients(self, count: int) -> Self:
+        """For data that comes as one part for each client."""
+        if "clients" in self.model_fields_set and self.clients != count:
+            raise InputError(f"clients is {self.clients}, but the data is that of {count} clients")
+        settings = self.model_copy(update={"clients": count})
+        _ = settings.thresholds
+        return settings
+
+    @property
+    def known_task(self) -> str:
+        """A built-in loss tells the task."""
+        if self.train.loss not in LOSSES[1:]:
+            return self.task
+        return "regression" if self.train.loss in REGRESSION_LOSSES else "classification"
+
     @property
     def thresholds(self) -> Thresholds:
         return Thresholds.of(
             self.clients, self.edges, self.colluding_edges, self.faulty_edges, self.hostile_clients
         )
-
-
-def layers(path: Path | None, assignments: Sequence[str]) -> list[Mapping[str, Any]]:
-    return [_read(path) if path else {}, *map(assignment, assignments)]
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    values: dict[str, Any] = {}
-    for key, value in _flatten(table):
-        if key in values:
-            raise InputError(f"{path} sets {key} twice: remove one")
-        values[key] = value
-    return values
-
-
-def assignment(text: str) -> dict[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise InputError(f"a setting is written key=value, as in rounds=5, not {text!r}")
-    return dict(_flatten({key: value.strip().strip("\"'")}))
-
-
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in table.items():
-        key = prefix + str(name).strip().lower().replace("-", "_")
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{key}.")
-        else:
-            yield key, value
-
-
-def _nearest(key: str, known: Mapping[str, Any]) -> str:
-    name = key.rpartition(".")[2]
-    related = [k for k in known if k.startswith(f"{key}.") or k.rpartition(".")[2] == name]
-    return (related or difflib.get_close_matches(key, known, n=1, cutoff=0))[0]

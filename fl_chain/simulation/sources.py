@@ -1,55 +1,166 @@
-"""Turns the settings `model` and `data.*` into a model and the clients' datasets."""
+"""Turns the settings `data.*` into the clients' datasets and a test set."""
 
-from collections.abc import Callable
-from functools import partial
+import glob
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from fl_chain.errors import InputError
-from fl_chain.learning.examples import DatasetExamples, read_all
-from fl_chain.learning.idx import load_idx_folder, mnist_folder
-from fl_chain.learning.models import MODELS
-from fl_chain.learning.splits import SPLITS
-from fl_chain.simulation.plugins import load_function
+from fl_chain.learning.data.idx import mnist_folder
+from fl_chain.learning.data.images import visible
+from fl_chain.learning.data.inference import Wishes, infer_schema
+from fl_chain.learning.data.schema import Schema
+from fl_chain.learning.data.source import TABLE_SUFFIXES, Source, read_source
+from fl_chain.learning.data.splits import SPLITS, Indices
+from fl_chain.learning.examples import DatasetExamples, all_targets
+from fl_chain.simulation.plugins import is_reference, load_function
 from fl_chain.simulation.settings import Settings
 
 Data = Dataset[Any]
 
+_REGRESSION_BINS = 10
 
-def prepare(settings: Settings) -> tuple[Callable[[], nn.Module], list[Data], Data]:
-    """A maker of the model, each client's dataset, and the test set."""
-    own_model = None
-    if settings.model not in MODELS:
-        own_model = load_function("model", settings.model, MODELS)
-    train, test = _load(settings.data.source)
+
+@dataclass(frozen=True)
+class Datasets:
+    """`notes` say what was left out of the files, and why."""
+
+    clients: list[Data] = field(repr=False)
+    test: Data | None = field(repr=False)
+    schema: Schema | None = field(default=None, repr=False)
+    notes: list[str] = field(default_factory=list)
+
+
+def load_data(
+    source: str | Path | Sequence[str | Path],
+    *,
+    clients: int | None = None,
+    seed: int = 0,
+    task: str = "auto",
+    **data: Any,
+) -> Datasets:
+    """Reads files for `simulate`. Other keywords are the settings `data.*`, as in `label="y"`."""
+    given = {"seed": seed, "task": task, "data": {"source": source, **data}}
+    return datasets_of(Settings.of(given, {"clients": clients} if clients else {}), False)
+
+
+def datasets_of(settings: Settings, scale_arrays: bool) -> Datasets:
+    """A user's own model gets arrays as they are; a built-in one needs them scaled."""
+    sources = settings.data.source
+    if len(sources) == 1 and is_reference(sources[0]) and not Path(sources[0]).exists():
+        loaded = _from_function(sources[0])
+    else:
+        loaded = _from_files(settings, scale_arrays)
+    if len(loaded.clients) == 1:
+        return Datasets(
+            _split(loaded.clients[0], settings), loaded.test, loaded.schema, loaded.notes
+        )
+    if settings.data.split != "iid":
+        raise InputError("data.split needs one source to split, but each client has its own")
+    return loaded
+
+
+def read_sources(
+    names: Sequence[str], settings: Settings, schema: Schema | None, notes: list[str]
+) -> list[tuple[Source, Source | None]]:
+    data = settings.data
+    label, columns = (schema.label, schema.columns) if schema else (data.label, [])
+    return [
+        read_source(path, label, columns, data.decimal, notes)
+        for name in names
+        for path in _expand(name)
+    ]
+
+
+def _from_function(reference: str) -> Datasets:
+    loaded = load_function("data.source", reference, ["mnist", "a file", "a folder"])()
+    if isinstance(loaded, Datasets):
+        return loaded
+    if not isinstance(loaded, tuple | list) or len(loaded) != 2:
+        raise InputError(f"{reference} must return two datasets: (train, test)")
+    train, test = loaded
+    is_several = isinstance(train, list) and all(isinstance(part, Dataset) for part in train)
+    return Datasets(train if is_several and train else [train], test)
+
+
+def _from_files(settings: Settings, scale_arrays: bool) -> Datasets:
+    data, notes = settings.data, list[str]()
+    schema = Schema.load(data.schema_file) if data.schema_file else None
+    read = read_sources(data.source, settings, schema, notes)
+    trains, tests = [train for train, _ in read], [test for _, test in read if test]
+    if data.test:
+        given = read_sources(data.test, settings, schema, notes)
+        tests = [test or train for train, test in given]
+    elif not tests and data.holdout:
+        rng = np.random.default_rng([settings.seed, 6])
+        for place, source in enumerate(trains):
+            held = rng.permutation(len(source)) < int(data.holdout * len(source))
+            trains[place] = source[np.flatnonzero(~held)]
+            tests.append(source[np.flatnonzero(held)])
+    if schema is None:
+        wishes = Wishes(
+            label=data.label,
+            task=settings.known_task,
+            ignore=data.ignore,
+            categorical=data.categorical,
+            image_size=data.image_size,
+            scale_arrays=scale_arrays,
+        )
+        schema = infer_schema(trains, tests, wishes, notes)
+    clients = [schema.dataset(source, notes) for source in trains]
+    return Datasets(clients, _joined([schema.dataset(s, notes) for s in tests if s]), schema, notes)
+
+
+def _expand(name: str) -> list[Path]:
+    """A pattern, or a folder of tables, stands for its files, with site2 before site10."""
+    if name == "mnist":
+        return [mnist_folder()]
+    path = Path(name).expanduser()
+    if path.is_dir():
+        suffixes = {*TABLE_SUFFIXES, ".npz"} - {".txt"}
+        files = [file for file in visible(path) if file.suffix.lower() in suffixes]
+        if not files or any(entry.is_dir() or "-ubyte" in entry.name for entry in visible(path)):
+            return [path]
+    elif path.exists() or not (files := list(map(Path, glob.glob(str(path))))):  # noqa: PTH207
+        return [path]
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
+
+
+def _joined(parts: list[Data]) -> Data | None:
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    tensors = [part.tensors for part in parts if isinstance(part, TensorDataset)]
+    if not tensors:
+        return ConcatDataset(parts)
+    return TensorDataset(*map(torch.cat, zip(*tensors, strict=True)))
+
+
+def _split(train: Data, settings: Settings) -> list[Data]:
     examples = DatasetExamples(train, "the training set")
     if len(examples) < settings.clients:
         raise InputError(
             f"{len(examples)} training examples are too few for {settings.clients} clients"
         )
-    labels = torch.cat([classes for _, classes in read_all(examples)]).numpy()
-
-    rng = np.random.default_rng([settings.seed, 1])
     kind, _, skew = settings.data.split.partition(":")
-    parts = SPLITS[kind](labels, settings.clients, float(skew or 0), rng)
+    groups = np.zeros(len(examples), np.int64) if kind == "iid" else _groups(examples)
+    rng = np.random.default_rng([settings.seed, 1])
+    parts = SPLITS[kind](groups, settings.clients, float(skew or 0), rng)
     indices: list[Any] = [torch.from_numpy(part) for part in parts]
-
-    shape = examples.batch(torch.arange(1))[0].shape[1:]
-    make_model = own_model or partial(MODELS[settings.model], shape, int(labels.max()) + 1)
-    return make_model, [Subset(train, part) for part in indices], test
+    return [Subset(examples.dataset, part) for part in indices]
 
 
-def _load(source: str) -> tuple[Data, Data]:
-    if source == "mnist":
-        return load_idx_folder(mnist_folder())
-    if source and (folder := Path(source).expanduser()).is_dir():
-        return load_idx_folder(folder)
-    loaded = load_function("data.source", source, ["mnist", "a folder of IDX files"])()
-    if not isinstance(loaded, tuple | list) or len(loaded) != 2:
-        raise InputError(f"{source} must return two datasets: (train, test)")
-    return loaded[0], loaded[1]
+def _groups(examples: DatasetExamples) -> Indices:
+    """What a skewed split deals out: classes, or the deciles of a regression's targets."""
+    targets = all_targets(examples).reshape(len(examples), -1).numpy()
+    if targets.shape[1] > 1:
+        return np.asarray(targets.argmax(axis=1))
+    if targets.dtype.kind != "f":
+        return targets[:, 0]
+    edges = np.quantile(targets, np.linspace(0, 1, _REGRESSION_BINS + 1)[1:-1])
+    return np.searchsorted(edges, targets[:, 0])

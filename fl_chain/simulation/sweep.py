@@ -12,7 +12,8 @@ from fl_chain.errors import InputError
 from fl_chain.lab.catalogue import ATTACKS
 from fl_chain.simulation import charts
 from fl_chain.simulation.batch import Figures, run_all
-from fl_chain.simulation.settings import Settings, assignment
+from fl_chain.simulation.keys import assignment
+from fl_chain.simulation.settings import Settings
 
 MAX_RUNS = 10_000
 
@@ -26,7 +27,7 @@ def parse_grid(axes: Sequence[str], seeds: int | None) -> Grid:
         ((key, listed),) = assignment(axis).items()
         if key in grid or (key == "seed" and seeds):
             raise InputError(f"the grid has {key} twice: list its values once, with commas")
-        values = list(dict.fromkeys(value.strip() for value in listed.split(",")))
+        values = list(dict.fromkeys(value.strip() for value in str(listed).split(",")))
         grid[key] = ["none", *ATTACKS] if (key, values) == ("attack.name", ["all"]) else values
     if not grid and not seeds:
         raise InputError("a sweep needs something to vary, as in --grid rule=spectral,fedavg")
@@ -57,14 +58,15 @@ def sweep(base: Sequence[Mapping[str, Any]], grid: Grid, folder: Path, jobs: int
 def _chart(grid: Grid, points: list[dict[str, str]], results: list[Figures], folder: Path) -> str:
     """The first axis runs down and the others across; seeds are averaged."""
     down, *across = [key for key in grid if key != "seed"] or ["seed"]
+    score = "r2" if any(figures.r2 is not None for figures in results) else "accuracy"
     cells: dict[str, dict[str, list[float]]] = {}
     for point, figures in zip(points, results, strict=True):
-        column = ", ".join(point[key] for key in across) or "accuracy"
-        accuracy = nan if figures.accuracy is None else 100 * figures.accuracy
-        cells.setdefault(point[down], {}).setdefault(column, []).append(accuracy)
+        column = ", ".join(point[key] for key in across) or score
+        percent = nan if (value := getattr(figures, score)) is None else 100 * value
+        cells.setdefault(point[down], {}).setdefault(column, []).append(percent)
     columns = list(cells[grid[down][0]])
     means = [list(map(fmean, row.values())) for row in cells.values()]
-    title = f"test accuracy, %, by {' and '.join([down, *across])}"
+    title = f"test {score}, %, by {' and '.join([down, *across])}"
     charts.heat_map(folder / "heatmap.png", title, list(cells), columns, means)
     body = ([name, *(f"{v:.2f}" for v in row)] for name, row in zip(cells, means, strict=True))
     return charts.markdown([[down, *columns], *body])

@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,22 +12,24 @@ from typing import Any
 from torch import nn
 
 from fl_chain.chain.abi import SHIPPED
-from fl_chain.errors import InputError
+from fl_chain.chain.archive import restore_chain
+from fl_chain.errors import InputError, RoundFailed, UnusableUpdate
 from fl_chain.lab.catalogue import DEFENCES
 from fl_chain.lab.defence import Defence
-from fl_chain.learning.learner import Learner
+from fl_chain.learning.models import MODELS
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.simulation.arenas import Arena, PlaintextArena, PrivateArena
 from fl_chain.simulation.arguments import rule_contract
 from fl_chain.simulation.display import Display
-from fl_chain.simulation.federation import LocalFederation
+from fl_chain.simulation.federation import LocalFederation, Restored
 from fl_chain.simulation.plugins import find_attack, find_defence
 from fl_chain.simulation.records import RoundRecord, Run
-from fl_chain.simulation.run_folder import RunFolder, check_unused
+from fl_chain.simulation.run_folder import RunFolder, check_usable
 from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.sources import Data, prepare
-from fl_chain.simulation.trainer import Scores, Trainer
+from fl_chain.simulation.sources import Datasets
+from fl_chain.simulation.trainer import Trainer
+from fl_chain.simulation.workload import Workload, assemble, prepare, sized
 
 
 @dataclass(frozen=True)
@@ -38,52 +40,60 @@ class Options:
     progress: bool = True
     rpc: str | None = None
     artifacts: Path = SHIPPED
+    resume: bool = False
     test_every_round: bool = True
 
 
 def simulate(
-    make_model: Callable[[], nn.Module],
-    client_datasets: Sequence[Data],
-    test: Data | None = None,
+    make_model: Callable[..., nn.Module] | None,
+    client_datasets: Sequence[Any] | Datasets,
+    test: Any = None,
     *,
     out: str | Path | None = None,
+    resume: bool = False,
     progress: bool = True,
     rpc: str | None = None,
     artifacts: str | Path = SHIPPED,
     **settings: Any,
 ) -> Run:
-    """Trains a classifier on one dataset a client. `settings` are those of `fl-chain simulate`, as
-    in `rounds=10, train={"rate": 0.05}`. With `out`, it leaves a run folder."""
-    if isinstance(make_model, nn.Module):
-        make_model = partial(copy.deepcopy, make_model)
-    if not isinstance(client_datasets, Sequence):
+    """Trains a model on one dataset, or one Flower client, for each client. `settings` are those of
+    `fl-chain simulate`, as in `rounds=10, train={"rate": 0.05}`. `out` is a run folder to write."""
+    if isinstance(client_datasets, Sequence):
+        client_datasets = Datasets(list(client_datasets), None)
+    if not isinstance(client_datasets, Datasets):
         raise InputError("client_datasets must be a list with one dataset for each client")
-    parsed = Settings.of({"clients": len(client_datasets)}, settings)
-    if parsed.clients != len(client_datasets):
-        raise InputError(
-            f"clients is {parsed.clients}, but there are {len(client_datasets)} datasets"
-        )
+    datasets = client_datasets if test is None else replace(client_datasets, test=test)
+    parsed = Settings.of({"clients": len(datasets.clients)}, settings)
+    parsed = parsed.with_clients(len(datasets.clients))
     for name in {"model", "data"} & parsed.model_fields_set:
         raise InputError(f"simulate() takes its {name} as an argument, not as a setting")
-    options = Options(None if out is None else Path(out), progress, rpc, Path(artifacts))
-    trainer = Trainer(parsed, check(parsed, options), make_model, client_datasets, test)
-    return _run(parsed, trainer, options, parsed.model_dump(exclude={"model", "data"}))
+    if isinstance(make_model, nn.Module):
+        make_model = partial(copy.deepcopy, make_model)
+    elif callable(make_model):
+        make_model = sized(make_model, datasets, make_model in MODELS.values())
+    elif make_model is not None:
+        raise InputError(f"make_model must be a function or a module, not {make_model!r}")
+    options = Options(None if out is None else Path(out), progress, rpc, Path(artifacts), resume)
+    defence = check(parsed, options)
+    return _run(
+        parsed, defence, assemble(parsed, make_model, datasets), options, ("model", "data.")
+    )
 
 
 def simulate_from(settings: Settings, options: Options) -> Run:
     """A run whose model and data the settings name."""
-    trainer = Trainer(settings, check(settings, options), *prepare(settings))
-    return _run(settings, trainer, options, settings.model_dump())
-
-
-def first_model(settings: Settings) -> Model:
-    return Learner(prepare(settings)[0]()).snapshot()
+    defence, workload = check(settings, options), prepare(settings)
+    return _run(settings.with_clients(len(workload.sites)), defence, workload, options)
 
 
 def check(settings: Settings, options: Options) -> Defence:
     """Refuses what it can before data is loaded. Gives the rule as an attacker can try it."""
     if options.out:
-        check_unused(options.out)
+        check_usable(options.out, options.resume)
+    elif options.resume:
+        raise InputError("resume needs out, the folder of the run")
+    if options.resume and options.rpc:
+        raise InputError("a resumed run goes on from its folder, on a private Anvil: leave out rpc")
     find_attack(settings.attack.name)
     if not settings.private:
         return find_defence(settings.rule)
@@ -92,49 +102,105 @@ def check(settings: Settings, options: Options) -> Defence:
     return DEFENCES.get(settings.rule, DEFENCES[DEFAULT_RULE])
 
 
-def _run(settings: Settings, trainer: Trainer, options: Options, shown: dict[str, Any]) -> Run:
-    model = trainer.learner.snapshot()
-    records: list[RoundRecord] = []
+def _run(
+    settings: Settings,
+    defence: Defence,
+    workload: Workload,
+    options: Options,
+    unused: tuple[str, ...] = (),
+) -> Run:
+    """`unused` are the beginnings of settings that arguments have replaced."""
+    trainer = Trainer(settings, defence, workload)
     with ExitStack() as stack:
+        folder = checkpoint = None
+        if options.out:
+            about = _about(settings, unused, workload, trainer)
+            folder = stack.enter_context(RunFolder(options.out, options.resume, about))
+            checkpoint = folder.checkpoint()
+        model = checkpoint.model if checkpoint else workload.first
+        records = checkpoint.records if checkpoint else []
+
         arena: Arena
         if settings.private:
-            federation = stack.enter_context(_federation(settings, options))
+            federation = _federation(settings, options, folder if checkpoint else None, stack)
             arena = PrivateArena(federation, model)
-            contract, address = federation.contract, federation.address
         else:
-            arena = PlaintextArena(find_defence(settings.rule), model)
-            contract, address = None, None
-        folder = options.out and RunFolder(options.out, contract)
+            federation = None
+            arena = PlaintextArena(find_defence(settings.rule), model, len(records))
+        if folder:
+            folder.start(federation, workload.schema)
+            folder.save(model, records)
         display = stack.enter_context(Display(settings, options.progress))
-        display.start(address, model.dimension, trainer.attackers)
-        summary = {"attackers": trainer.attackers, "contract": address, "settings": shown}
-        for commits in range(settings.rounds):
+        display.start(federation.address if federation else None, workload, trainer.attackers)
+        if records:
+            display.print(f"resuming after round {len(records)}")
+
+        for commits in range(len(records), settings.rounds):
+            tested = options.test_every_round or commits + 1 == settings.rounds
             try:
-                start = time.perf_counter()
-                updates = trainer.updates(
-                    arena.model_of, commits, partial(display.working, commits)
-                )
-                training = time.perf_counter() - start
-                record = arena.play(updates, trainer.context(model, commits))
-                model = arena.model_of(0)
-                tested = options.test_every_round or commits + 1 == settings.rounds
-                scores = trainer.test(model) if tested else Scores()
-                seconds = {"training": training, **record.seconds}
-                records.append(replace(record, seconds=seconds, **asdict(scores)))
-            finally:  # a failed round's transactions say why it failed
+                model, record = _round(arena, trainer, commits, display)
+            except RoundFailed:
                 if folder:
-                    folder.save(model, records, summary)
+                    folder.save_chain()  # the round's transactions say why it failed
+                raise
+            records.append(
+                replace(record, **trainer.test(model, commits + 1)) if tested else record
+            )
+            if folder:
+                folder.save(model, records)
             display.round(records[-1])
-    module = trainer.learner.load(model)
+    last = records[-1]
     run = Run(
-        records[-1].accuracy, model.hash.hex(), trainer.attackers, options.out, module, records
+        accuracy=last.accuracy,
+        auc=last.auc,
+        r2=last.r2,
+        loss=last.loss,
+        model_hash=model.hash.hex(),
+        attackers=trainer.attackers,
+        clients=settings.clients,
+        folder=options.out,
+        model=workload.result(model),
+        schema=workload.schema,
+        rounds=records,
     )
     display.finish(run)
     return run
 
 
-def _federation(settings: Settings, options: Options) -> LocalFederation:
-    return LocalFederation(
+def _round(
+    arena: Arena, trainer: Trainer, commits: int, display: Display
+) -> tuple[Model, RoundRecord]:
+    start = time.perf_counter()
+    updates = trainer.updates(arena.model_of, commits, partial(display.working, commits))
+    training = time.perf_counter() - start
+    try:
+        record = arena.play(updates, trainer.context(arena.model_of(0), commits))
+    except RoundFailed as failure:
+        # A fault in the user's own code keeps its traceback.
+        causes = (update.__cause__ for update in updates if isinstance(update, UnusableUpdate))
+        raise failure from next(filter(None, causes), None)
+    return arena.model_of(0), replace(record, seconds={"training": training, **record.seconds})
+
+
+def _about(
+    settings: Settings, unused: tuple[str, ...], workload: Workload, trainer: Trainer
+) -> dict[str, Any]:
+    flat = {key: value for key, value in settings.flat().items() if not key.startswith(unused)}
+    return {
+        "attackers": trainer.attackers,
+        "settings": flat,
+        "fingerprints": workload.fingerprints(),
+    }
+
+
+def _federation(
+    settings: Settings, options: Options, earlier: RunFolder | None, stack: ExitStack
+) -> LocalFederation:
+    rpc, restored = options.rpc, None
+    if earlier:
+        contract = stack.enter_context(restore_chain(earlier.path))
+        rpc, restored = contract.node.url, Restored(contract.address, earlier.parties())
+    federation = LocalFederation(
         settings.clients,
         settings.edges,
         settings.rule,
@@ -142,6 +208,8 @@ def _federation(settings: Settings, options: Options) -> LocalFederation:
         faulty_edges=settings.faulty_edges,
         hostile_clients=settings.hostile_clients,
         confirmations=settings.confirmations,
-        rpc=options.rpc,
+        rpc=rpc,
         artifacts=options.artifacts,
+        restored=restored,
     )
+    return stack.enter_context(federation)

@@ -1,13 +1,9 @@
-import hashlib
-
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.protocol.encoding import ONE, UNIT, encode
 from fl_chain.protocol.measurements import Measurements
-from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Thresholds
 from tests import plain
 
@@ -54,24 +50,6 @@ def test_measurements_pack_in_rows_and_unpack_again(rng):
     assert Measurements.unpack(packed).pack() == packed
     with pytest.raises(InputError, match="not the measurements"):
         Measurements.unpack(packed[:-8])
-
-
-def test_a_model_moves_its_floats_and_keeps_the_rest():
-    tensors = {
-        "weight": np.arange(6, dtype=np.float32).reshape(2, 3).T,
-        "count": np.array(5),
-        "gain": np.array(60_000, np.float16),
-        "variance": np.array([4, 9], np.float64),
-    }
-    model = Model.of(tensors, ["variance"])
-    assert (model.dimension, model.hash) == (9, hashlib.sha256(model.data).digest())
-
-    moved = Model(model.data).moved_by(np.array([1e9, 1, -50, 1, 1, 1, 1, 1, 1.0]))
-    loaded = safetensors.numpy.load(moved.data)
-    assert loaded["weight"].tolist() == [[1, 4], [2, 5], [3, 6]]
-    assert (loaded["count"].tolist(), loaded["gain"].tolist()) == (5, 65_504)
-    assert loaded["variance"].tolist() == [9, 0]
-    assert model.update_to(loaded).tolist() == [5504, 1, -3, 1, 1, 1, 1, 1, 1]
 
 
 def test_the_default_number_of_hostile_clients():

@@ -10,6 +10,7 @@ import pytest
 
 import fl_chain
 from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.training_run import Options, simulate_from
 from tools.artifacts import ROOT, SHIPPED, compile_artifacts
 
 
@@ -94,9 +95,7 @@ def test_help_lists_every_setting_and_loads_nothing_heavy():
         "--help",
     )
     assert not re.search(r"\| +(torch|numpy|web3)$", done.stderr, re.MULTILINE)
-    for name, value in Settings().model_dump().items():
-        for key in [f"{name}.{inner}" for inner in value] if isinstance(value, dict) else [name]:
-            assert key in done.stdout
+    assert [key for key in Settings().flat() if key not in done.stdout] == []
 
 
 def test_the_console_walkthrough_runs_as_written():
@@ -110,3 +109,26 @@ def test_the_console_walkthrough_runs_as_written():
 def test_the_shipped_artifacts_are_those_of_the_sources():
     shipped = {path.name: path.read_text() for path in SHIPPED.glob("*.json")}
     assert shipped == compile_artifacts(), "run `make artifacts`"
+
+
+def test_the_tabular_example_killed_midway_resumes_to_the_same_model(tmp_path):
+    command = [
+        Path(sys.executable).with_name("fl-chain"),
+        "simulate",
+        ROOT / "examples/tabular/run.toml",
+    ]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as killed:
+        next(line for line in killed.stdout if line.startswith("round  3"))
+        killed.kill()
+    done = run("fl-chain", "simulate", "--resume", cwd=tmp_path)
+    _, summary = summary_of(done, tmp_path)
+    assert re.search("resuming after round [3-9]", done.stdout)
+    settings = Settings.load(command[-1], ["private=false"])
+    assert summary["model_hash"] == simulate_from(settings, Options()).model_hash
+    assert (summary["accuracy"] > 0.9, summary["auc"] > 0.98) == (True, True)
+
+
+def test_the_batchnorm_example_flags_its_attackers():
+    done = run("python", "examples/batchnorm_cnn.py", 1)
+    assert re.search(r"attackers (\[.+\]), flagged \1", done.stdout), done.stdout + done.stderr
+    assert float(re.search(r"final accuracy (.*?)%", done.stdout)[1]) > 90

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from fl_chain import InputError
-from fl_chain.learning.idx import load_idx_folder
+from fl_chain import InputError, load_data
 from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.sources import prepare
+from fl_chain.simulation.workload import prepare
 
 TOML = 'rounds = 3\nrule = "mean"\n\n[train]\nrate = 0.05\n\n[attack]\nname = "sign-flip"\n'
 
@@ -53,10 +52,15 @@ def test_a_bad_file_names_the_cause(tmp_path, cause, data):
         ("attack.fraction=0.2", r"without attack\.name"),
         ("data.split=dirichlet", "dirichlet:ALPHA"),
         ("data.split=dirichlet:-1", "positive alpha"),
+        ("train.lr=0.1", r"did you mean train\.rate"),
+        ("train.optimizer=adam", r"did you mean train\.optimiser"),
+        ("train.optimiser=lion", "use sgd, adam, adamw, rmsprop or module:function"),
+        ("train.device=tpu", "auto, cpu, cuda or cuda:N"),
+        ("task=ranking", "'classification' or 'regression'"),
         ("edges=4", "at least 5 edges"),
         ("model=resnet", "use logistic, mlp, cnn or module:function"),
         ("model=no_such_module:make", "No module named"),
-        ("data.source=/no/such/folder", "a folder of IDX files"),
+        ("data.source=/no/such/folder", "there is no file or folder"),
         ("data.source=os:getcwd", r"two datasets"),
     ],
 )
@@ -69,8 +73,8 @@ def test_a_bad_setting_names_the_cause(assignment, cause):
     ("split", "skewed"), [("iid", False), ("dirichlet:0.1", True), ("fang:0.9", True)]
 )
 def test_a_split_deals_every_example_once(idx_folder, split, skewed):
-    settings = Settings.of({"clients": 4, "data": {"source": str(idx_folder), "split": split}})
-    _, parts, test = prepare(settings)
+    data = load_data(idx_folder, clients=4, split=split)
+    parts, test = data.clients, data.test
     assert sorted(torch.cat([part.indices for part in parts]).tolist()) == list(range(360))
     labels = parts[0].dataset.tensors[1]
     counts = np.array([labels[part.indices].bincount(minlength=3).tolist() for part in parts])
@@ -79,9 +83,9 @@ def test_a_split_deals_every_example_once(idx_folder, split, skewed):
 
 
 def test_idx_files_are_found_under_the_names_that_unpacking_gives(idx_folder):
-    expected = load_idx_folder(idx_folder)[0].tensors[0]
+    expected = load_data(idx_folder).clients[0].dataset.tensors[0]
     (idx_folder / "train-images-idx3-ubyte").rename(idx_folder / "TRAIN-images.idx3-ubyte")
-    assert torch.equal(load_idx_folder(idx_folder)[0].tensors[0], expected)
+    assert torch.equal(load_data(idx_folder).clients[0].dataset.tensors[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -98,4 +102,4 @@ def test_a_bad_idx_folder_names_the_cause(idx_folder, cause, name, change):
     path = idx_folder / name
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(InputError, match=cause):
-        load_idx_folder(idx_folder)
+        load_data(idx_folder)

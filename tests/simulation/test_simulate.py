@@ -9,17 +9,7 @@ from torch.utils.data import TensorDataset
 
 import fl_chain
 from fl_chain import InputError, Phase, RoundFailed
-
-
-def blobs(count, seed):
-    generator = torch.Generator().manual_seed(seed)
-    labels = torch.randint(4, (count,), generator=generator)
-    return TensorDataset(
-        3 * torch.eye(4, 6)[labels] + torch.randn(count, 6, generator=generator), labels
-    )
-
-
-CLIENTS, TEST = [blobs(129, seed) for seed in range(8)], blobs(400, 99)
+from tests.learning.toys import CLIENTS, TEST, blobs
 
 
 def make_model():
@@ -126,16 +116,16 @@ def test_a_run_that_diverges_says_so_and_keeps_its_folder(tmp_path):
     [
         ("did you mean rounds", {"round": 3}),
         ("takes its model as an argument", {"model": "cnn"}),
-        ("must be a torch.nn.Module", {"make": dict}),
+        ("must be a torch.nn.Module", {"make": lambda: None}),
         ("no parameter to train", {"make": nn.ReLU}),
         ("cannot take torch.float32 inputs", {"make": lambda: nn.Linear(5, 4)}),
         ("scores only classes 0 to 2", {"make": lambda: nn.Linear(6, 3)}),
-        ("2 or more classes", {"make": lambda: nn.Linear(6, 1)}),
+        ("classes must be 0 and 1", {"make": lambda: nn.Linear(6, 1), "task": "classification"}),
         ("one dataset for each client", {"clients": TEST}),
         ("clients must be from 3", {"clients": CLIENTS[:2]}),
         ("no client has any example", {"clients": [blobs(0, 0)] * 3}),
-        ("integer class", {"clients": [TensorDataset(torch.ones(4, 6), torch.ones(4))] * 3}),
-        (r"\(input, class\) pairs", {"clients": [TensorDataset(torch.ones(4, 6))] * 3}),
+        ("whole number", {"clients": [TensorDataset(torch.ones(4, 6), torch.ones(4) / 2)] * 3}),
+        (r"\(input, target\) pairs", {"clients": [TensorDataset(torch.ones(4, 6))] * 3}),
         ("test set is empty", {"test": []}),
     ],
 )

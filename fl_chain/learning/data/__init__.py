@@ -1,0 +1,1 @@
+"""Users' files as datasets: tables, arrays and images, under one declared schema."""

@@ -1,0 +1,73 @@
+"""NumPy's `.npz`, never unpickled."""
+
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_chain.errors import InputError
+
+Pair = tuple[NDArray[Any], NDArray[Any]]
+
+_INPUTS = {"x", "images", "inputs", "features", "data", "arr0"}
+_TARGETS = {"y", "labels", "label", "targets", "target", "arr1"}
+
+
+def read_npz(path: Path) -> tuple[Pair, Pair | None]:
+    """The training arrays, and the test arrays if it has them."""
+    try:
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it is not a zip archive, as numpy.savez writes")
+        with np.load(path, allow_pickle=False) as arrays:
+            train = _pair(path, arrays, "train") or _pair(path, arrays, "")
+            if train is None:
+                raise InputError(
+                    f"{path} has {', '.join(arrays) or 'no arrays'}: name them x and y, or "
+                    "x_train, y_train, x_test and y_test"
+                )
+            return train, _pair(path, arrays, "test")
+    except InputError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = "it holds Python objects, which are never unpickled: save numbers or plain text"
+        raise InputError(
+            f"cannot read {path}: {cause if 'pickle' in str(error) else error}"
+        ) from None
+
+
+def as_inputs(array: NDArray[Any], name: str) -> NDArray[Any]:
+    """Bytes with two or more axes each are pixels: they go from 0 to 1, channels first."""
+    if array.dtype == np.uint8 and array.ndim in (3, 4):
+        if array.ndim == 3:
+            array = array[:, None]
+        elif array.shape[3] <= 4 < array.shape[1]:
+            array = np.moveaxis(array, 3, 1)
+        return np.asarray(np.divide(array, 255, dtype=np.float32, order="C"))
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        row = np.argwhere(~np.isfinite(array))[0][0]
+        raise InputError(f"input {row} of {name} holds NaN or infinity: fill it, or use a table")
+    return array.astype(np.int64 if array.dtype.kind in "iu" else np.float32)
+
+
+def _pair(path: Path, arrays: Any, part: str) -> Pair | None:
+    words = {re.sub(r"[\W_]", "", name.lower()): name for name in arrays}
+    found = [
+        [name for word, name in words.items() if part in word and word.replace(part, "") in role]
+        for role in (_INPUTS, _TARGETS)
+    ]
+    if found == [[], []]:
+        return None
+    if list(map(len, found)) != [1, 1]:
+        named = ", ".join(found[0] + found[1])
+        raise InputError(f"{path} has {named}, but needs one array of inputs and one of targets")
+    inputs, targets = (np.atleast_1d(arrays[names[0]]) for names in found)
+    if len(inputs) != len(targets):
+        raise InputError(f"{path} has {len(inputs)} inputs but {len(targets)} targets")
+    if inputs.dtype.kind not in "fiub" or targets.dtype.kind not in "fiubUS":
+        raise InputError(f"{path} must hold real numbers, not {inputs.dtype} and {targets.dtype}")
+    inputs = inputs[:, None] if inputs.ndim == 1 else inputs
+    return inputs, targets[:, 0] if targets.shape[1:] == (1,) else targets

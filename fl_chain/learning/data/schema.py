@@ -1,0 +1,196 @@
+"""What all clients share: the features in order, their scaling, and the classes."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+
+from fl_chain.errors import InputError
+from fl_chain.learning.data.arrays import as_inputs
+from fl_chain.learning.data.images import ImageFiles
+from fl_chain.learning.data.source import Source, read_source
+from fl_chain.learning.data.table import Table, Texts, key_of
+from fl_chain.protocol.encoding import Floats
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Scaling(_Strict):
+    mean: float = 0
+    scale: float = Field(default=1, gt=0)
+
+    def apply(self, values: NDArray[Any]) -> Floats:
+        return np.asarray((values - self.mean) / self.scale)
+
+
+class Number(Scaling):
+    """A missing value becomes the mean; with `gaps`, one more input marks it."""
+
+    name: str
+    gaps: bool = False
+
+    @property
+    def width(self) -> int:
+        return 1 + self.gaps
+
+    def write(self, table: Table, out: NDArray[np.float32], notes: list[str]) -> None:
+        values = self.apply(table.numbers(self.name))
+        out[:, 0] = np.nan_to_num(values)
+        out[:, 1:] = np.isnan(values)[:, None]
+
+
+class Category(_Strict):
+    """One input for each value; a missing or an unknown one sets none."""
+
+    name: str
+    values: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.values)
+
+    def write(self, table: Table, out: NDArray[np.float32], notes: list[str]) -> None:
+        places = table.texts(self.name).places_in(self.values)
+        out[:] = places[:, None] == np.arange(self.width)
+        if len(unknown := np.flatnonzero((places < 0) & table.filled(self.name))):
+            notes.append(
+                f"{table.describe(self.name, unknown[0])}, which the schema lacks: "
+                f"{len(unknown)} such values count as missing"
+            )
+
+
+class Schema(_Strict):
+    """Tables have `label` and `features`; arrays and images a `shape`. Without `classes` the task
+    is a regression, and `target` scales its values. docs/data.md describes the file."""
+
+    format: Literal[1] = 1
+    label: str | None = None
+    classes: Annotated[list[str], Field(min_length=2)] | None = None
+    target: Scaling | None = None
+    outputs: int = Field(default=1, ge=1)
+    shape: tuple[int, ...] = ()
+    scaling: list[Scaling] | None = None
+    features: list[Number | Category] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_outputs(cls, values: Any) -> Any:
+        classes = values.get("classes") if isinstance(values, dict) else None
+        return {**values, "outputs": len(classes)} if isinstance(classes, list) else values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.shape and not (self.features and self.label):
+            raise ValueError("it needs a label and features, or a shape")
+        columns = [self.label or "", *(feature.name for feature in self.features or [])]
+        for names in (columns, self.classes or []):
+            if len(set(map(key_of, names))) < len(names):
+                raise ValueError("it lists a column or a class twice")
+        return self
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """From its file, or from a run folder."""
+        path = Path(path, "schema.json") if Path(path).is_dir() else Path(path)
+        try:
+            return cls.model_validate_json(path.read_text("utf-8-sig"))
+        except ValidationError as invalid:
+            error = invalid.errors()[0]
+            cause = f"{'.'.join(map(str, error['loc']))}: {error['msg']}".removeprefix(": ")
+            raise InputError(f"{path} is not a schema that this version reads: {cause}") from None
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None
+
+    def dumps(self) -> str:
+        return self.model_dump_json(indent=2, exclude_none=True) + "\n"
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (sum(f.width for f in self.features),) if self.features else self.shape
+
+    @property
+    def columns(self) -> list[str]:
+        return [feature.name for feature in self.features or []]
+
+    def inputs(self, path: str | Path, decimal: str | None = None) -> Tensor:
+        """A table's rows as the model takes them. It needs no label."""
+        if not self.features:
+            raise InputError("this schema is not a table's")
+        source, _ = read_source(Path(path), None, self.columns, decimal, [])
+        return self._inputs(source, [])
+
+    def predictions(self, outputs: Tensor) -> list[Any]:
+        """A model's outputs as classes, or as values in the label's own units."""
+        values = outputs.detach().double().reshape(len(outputs), -1)
+        if self.classes:
+            chosen = values.argmax(1) if values.shape[1] > 1 else (values[:, 0] > 0).long()
+            return [self.classes[place] for place in chosen.tolist()]
+        scaling = self.target or Scaling()
+        return (values * scaling.scale + scaling.mean).squeeze(1).tolist()
+
+    def dataset(self, source: Source, notes: list[str]) -> Dataset[Any]:
+        if len(source) == 0:
+            return TensorDataset(torch.empty(0, *self.input_shape), torch.empty(0))
+        if (source.kind == "table") != bool(self.features):
+            raise InputError(f"{source.name} holds {source.kind}, which the schema is not for")
+        targets = torch.from_numpy(self._targets(source))
+        if isinstance(source.inputs, np.ndarray) and source.kind == "images":
+            return ImageFiles(source.inputs.tolist(), targets, self.shape)
+        return TensorDataset(self._inputs(source, notes), targets)
+
+    def _inputs(self, source: Source, notes: list[str]) -> Tensor:
+        if isinstance(source.inputs, Table):
+            by_column = np.empty((len(source), *self.input_shape), np.float32, order="F")
+            start = 0
+            for feature in self.features or []:
+                feature.write(source.inputs, by_column[:, start : start + feature.width], notes)
+                start += feature.width
+            return torch.from_numpy(np.ascontiguousarray(by_column))
+        array = as_inputs(source.inputs, source.name)
+        if array.shape[1:] != self.shape:
+            raise InputError(
+                f"{source.name} has inputs of shape {array.shape[1:]}, not {self.shape}"
+            )
+        if self.scaling:
+            columns = zip(self.scaling, array.reshape(len(array), -1).T, strict=True)
+            scaled = np.stack([s.apply(column) for s, column in columns], 1, dtype=np.float32)
+            array = scaled.reshape(array.shape)
+        return torch.from_numpy(array)
+
+    def _targets(self, source: Source) -> NDArray[Any]:
+        if not self.classes:
+            values = label_numbers(source, self.label)
+            return (self.target or Scaling()).apply(values).astype(np.float32)
+        texts = label_texts(source, self.label)
+        places = texts.places_in(self.classes)
+        if (places < 0).any():
+            unknown = texts.values[texts.codes[places.argmin()]]
+            raise InputError(f"{source.name} has the class {unknown!r}, which the schema lacks")
+        return places
+
+
+def label_texts(source: Source, label: str | None) -> Texts:
+    if isinstance(source.inputs, Table):
+        return source.inputs.texts(label or "")
+    assert source.labels is not None
+    values, codes = np.unique(source.labels, return_inverse=True)
+    values = values.astype(np.int64) if values.dtype == bool else values
+    return Texts.of(pa.array(values.astype(str).tolist(), pa.string())).take(codes)
+
+
+def label_numbers(source: Source, label: str | None) -> Floats:
+    labels = (
+        source.inputs.numbers(label or "") if isinstance(source.inputs, Table) else source.labels
+    )
+    assert labels is not None
+    if labels.dtype.kind in "US" or not np.isfinite(labels).all():
+        raise InputError(f"a regression needs a finite number as each target in {source.name}")
+    return labels.astype(np.float64)

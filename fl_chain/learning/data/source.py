@@ -1,0 +1,75 @@
+"""One file or folder as it was read, before any schema."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_chain.errors import InputError
+from fl_chain.learning.data.arrays import read_npz
+from fl_chain.learning.data.idx import is_idx_folder, read_idx
+from fl_chain.learning.data.images import list_images, visible
+from fl_chain.learning.data.splits import Indices
+from fl_chain.learning.data.table import Table
+from fl_chain.learning.data.table_files import read_table
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
+
+
+@dataclass(frozen=True)
+class Source:
+    """`inputs` is a table, which holds its own labels; or an array, of numbers or of images' paths,
+    beside its `labels`."""
+
+    name: str
+    inputs: Table | NDArray[Any]
+    labels: NDArray[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: Indices) -> "Source":
+        labels = None if self.labels is None else self.labels[rows]
+        return Source(self.name, self.inputs[rows], labels)
+
+    @property
+    def kind(self) -> str:
+        if isinstance(self.inputs, Table):
+            return "table"
+        return "images" if self.inputs.dtype == object else "arrays"
+
+
+def read_source(
+    path: Path, label: str | None, names: Collection[str], mark: str | None, notes: list[str]
+) -> tuple[Source, Source | None]:
+    """The examples, and the test set if the source has its own. `names` are a schema's columns."""
+    name, suffix = str(path), path.suffix.lower()
+    if path.is_dir() and is_idx_folder(path):
+        return Source(name, *read_idx(path, "train")), Source(name, *read_idx(path, "t10k"))
+    if path.is_dir():
+        parts = {entry.name.lower(): entry for entry in visible(path) if entry.is_dir()}
+        tests = [parts[part] for part in ("test", "val", "valid", "validation") if part in parts]
+        train = Source(name, *list_images(parts.get("train", path), notes))
+        has_test = "train" in parts and tests
+        return train, Source(name, *list_images(tests[0], notes)) if has_test else None
+    if not path.exists():
+        raise InputError(f"there is no file or folder {path}")
+    if suffix == ".npz":
+        examples, test = read_npz(path)
+        return Source(name, *examples), test and Source(name, *test)
+    if suffix not in TABLE_SUFFIXES:
+        raise InputError(f"cannot read {path}: save it as .csv, .parquet or .npz")
+
+    table = read_table(path, [*names, *filter(None, [label])], mark, notes)
+    if label and len(table):
+        labelled = table.filled(label)
+        if not labelled.all():
+            first = table.sheet.lines[labelled.argmin()]
+            notes.append(
+                f"{path}: skipped {(~labelled).sum()} rows with no label, first row {first}"
+            )
+        table = table[np.flatnonzero(labelled)]
+    return Source(name, table), None

@@ -1,0 +1,137 @@
+"""A Flower `NumPyClient` as a site. Flower names no tensor: it passes arrays in a fixed order."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from fl_chain.errors import InputError, SetupError, UnusableUpdate
+from fl_chain.learning.objective import Scores
+from fl_chain.protocol.encoding import Floats
+from fl_chain.protocol.model import BFLOAT16, Layout, Model, is_float
+
+logger = logging.getLogger(__name__)
+
+Arrays = list[NDArray[Any]]
+Config = Mapping[str, Any]
+
+
+def numpy_client(client: Any) -> Any | None:
+    """The `NumPyClient` that this is, or that `to_client()` made it from."""
+    client = getattr(client, "numpy_client", client)
+    return client if hasattr(client, "fit") and hasattr(client, "get_parameters") else None
+
+
+def make_client(client_fn: Callable[..., Any], index: int, count: int, config: Config) -> Any:
+    """Calls a `client_fn` as Flower does: with a `Context`, or with the client's id as text."""
+    if "context" in inspect.signature(client_fn).parameters:
+        try:
+            from flwr.app import Context, RecordDict
+        except ImportError:
+            raise SetupError("a Flower client needs flwr: install the extra `flower`") from None
+        node = {"partition-id": index, "num-partitions": count}
+        made = client_fn(context=Context(0, index, node, RecordDict(), dict(config)))
+    else:
+        made = client_fn(str(index))
+    if (client := numpy_client(made)) is None:
+        raise InputError(f"flower.client must return a NumPyClient, not {type(made).__name__}")
+    return client
+
+
+def first_model(client: Any) -> tuple[Model, list[str]]:
+    """The client's own arrays as a model, and the names that it gives them, in order."""
+    arrays = _arrays(client.get_parameters({}))
+    if not arrays:
+        raise InputError("the first Flower client has no get_parameters: give the model too")
+    names = [f"array_{place:0{len(str(len(arrays)))}}" for place in range(len(arrays))]
+    statistics = {names[i]: names[i - 1] for i in range(1, len(arrays)) if _is_variance(arrays, i)}
+    tensors = dict(zip(names, arrays, strict=True))
+    frozen = [name for name, a in tensors.items() if is_float(a) and np.isinf(a).any()]
+    return Model.of(tensors, Layout(frozen, statistics=statistics)), names
+
+
+def names_in(module: nn.Module, client: Any) -> list[str]:
+    """Clients pass a module's whole state, or its parameters, or those that train."""
+    parameters = dict(module.named_parameters())
+    trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    orders = [list(module.state_dict()), list(parameters), trained]
+    count = len(client.get_parameters({}))
+    return next((order for order in orders if len(order) == count), orders[0])
+
+
+def arrays_of(model: Model, names: Sequence[str]) -> Arrays:
+    """Copies, as a client may train in place. Flower has no bfloat16."""
+    tensors = (model.tensors[name] for name in names)
+    return [t.astype(np.float32) if t.dtype == BFLOAT16 else t.copy() for t in tensors]
+
+
+@dataclass(frozen=True)
+class FlowerSite:
+    client: Any
+    names: Sequence[str]
+    config: Config
+
+    def train(self, model: Model, number: int) -> Floats:
+        returned, examples, _ = self.client.fit(arrays_of(model, self.names), self._config(number))
+        if examples == 0:
+            raise UnusableUpdate("its data is empty: fit reported 0 examples")
+        if len(returned) != len(self.names):
+            raise UnusableUpdate(
+                f"its model has {len(returned)} arrays, but the federation's {len(self.names)}"
+            )
+        trained = dict(zip(self.names, _arrays(returned), strict=True))
+        for name, array in trained.items():
+            # Many clients load through torch.Tensor(), which gives a 0-d counter another shape.
+            if not is_float(model.tensors[name]):
+                trained[name] = model.tensors[name]
+            elif array.dtype.kind not in "fiu":
+                raise UnusableUpdate(f"its model's {name} is {array.dtype}, not real numbers")
+        return model.update_to({**model.tensors, **trained})
+
+    def test(self, model: Model, number: int) -> tuple[float, int, Config]:
+        loss, count, metrics = self.client.evaluate(
+            arrays_of(model, self.names), self._config(number)
+        )
+        return float(loss), int(count), metrics
+
+    def _config(self, number: int) -> dict[str, Any]:
+        return {"server_round": number, "current_round": number, **self.config}
+
+
+def pooled(sites: Sequence[FlowerSite], model: Model, number: int) -> Scores:
+    """The clients' own evaluations, weighted by their counts of examples."""
+    results = []
+    for site in sites:
+        try:
+            results.append(site.test(model, number))
+        except Exception:  # its fit has said why, and the others' figures stand
+            logger.debug("a Flower client's evaluate failed", exc_info=True)
+
+    def mean(name: str) -> float | None:
+        reported = [({**m, "loss": loss}.get(name), count) for loss, count, m in results]
+        known = [(float(v), n) for v, n in reported if v is not None and isfinite(v) and n > 0]
+        return sum(v * n for v, n in known) / sum(n for _, n in known) if known else None
+
+    return Scores(mean("accuracy"), mean("auc"), mean("r2"), mean("loss"))
+
+
+def _arrays(values: Sequence[Any]) -> Arrays:
+    return [np.array(value) for value in values]  # a NumPy scalar becomes a 0-d array
+
+
+def _is_variance(arrays: Arrays, place: int) -> bool:
+    """Batch normalisation's, by what lies around it: torch keeps the mean before it and a counter
+    after it, and a new Keras layer has ones, zeros, zeros and ones."""
+    array, before = arrays[place], arrays[max(place - 3, 0) : place]
+    if not is_float(array) or array.ndim != 1 or before[-1].shape != array.shape:
+        return False
+    if any(a.ndim == 0 and a.dtype.kind == "i" for a in arrays[place + 1 : place + 2]):
+        return bool((array >= 0).all())
+    values = [set(a.tolist()) for a in (*before, array) if a.shape == array.shape]
+    return values == [{1}, {0}, {0}, {1}]

@@ -1,0 +1,42 @@
+"""A client's own side of training: whatever turns the committed model into an update."""
+
+import logging
+from dataclasses import dataclass
+from typing import Protocol
+
+from fl_chain.errors import FlChainError, UnusableUpdate
+from fl_chain.learning.examples import Examples
+from fl_chain.learning.learner import Learner
+from fl_chain.learning.randomness import seeded
+from fl_chain.protocol.encoding import Floats
+from fl_chain.protocol.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+class Site(Protocol):
+    def train(self, model: Model, number: int) -> Floats:
+        """`number` counts the models that the run commits, from 1."""
+
+
+@dataclass(frozen=True)
+class DatasetSite:
+    learner: Learner
+    examples: Examples
+
+    def train(self, model: Model, number: int) -> Floats:
+        return self.learner.train(model, self.examples, number)
+
+
+def local_update(site: Site, model: Model, seed: int, client: int, commits: int) -> Floats:
+    """Randomness depends on the count of committed models, so an aborted round changes no later
+    one. Any failure is an `UnusableUpdate`: one site's trouble must not stop the others."""
+    try:
+        with seeded(seed, client, commits):
+            return site.train(model, commits + 1)
+    except FlChainError as error:
+        raise UnusableUpdate(str(error)) from error
+    except Exception as error:
+        logger.debug("client %d's training failed", client, exc_info=True)
+        cause = " ".join(str(error).split())
+        raise UnusableUpdate(f"its training raised {type(error).__name__}: {cause}") from error

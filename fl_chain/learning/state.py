@@ -1,0 +1,72 @@
+"""Between a torch module and the committed model."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fl_chain.errors import InputError
+from fl_chain.protocol.model import BFLOAT16, Layout, Model, Tensors, is_float
+
+
+def tensors_of(module: nn.Module) -> Tensors:
+    """On the CPU, these share the module's memory."""
+    return {name: _to_numpy(name, tensor) for name, tensor in module.state_dict().items()}
+
+
+def load(module: nn.Module, tensors: Tensors) -> None:
+    module.load_state_dict({name: _to_torch(tensor) for name, tensor in tensors.items()})
+
+
+def snapshot(module: nn.Module, rehearse: Callable[[], object] | None = None) -> Model:
+    """A first model. A buffer that `rehearse` leaves alone is a constant, and is frozen: honest
+    training would never undo a poisoner's change to it."""
+    tensors = {name: tensor.copy() for name, tensor in tensors_of(module).items()}
+    after = tensors
+    if rehearse:
+        rehearse()
+        after = {name: tensor.copy() for name, tensor in tensors_of(module).items()}
+        load(module, tensors)
+
+    first_names: dict[object, str] = {}
+    frozen, ties = [], {}
+    for name, live in module.state_dict(keep_vars=True).items():
+        tensor = tensors[name]
+        if not is_float(tensor) or tensor.size == 0:
+            continue
+        first = first_names.setdefault((live.data_ptr(), live.shape, live.stride()), name)
+        if first != name:
+            ties[name] = first
+        elif isinstance(live, nn.Parameter):
+            frozen += [] if live.requires_grad else [name]
+        elif not _is_statistic(name):
+            idle = rehearse is not None and np.array_equal(tensor, after[name])
+            frozen += [name] if idle or not np.isfinite(tensor).all() else []
+    statistics = {
+        name: mean
+        for name in tensors.keys() - ties.keys() - set(frozen)
+        if name.endswith("running_var") and (mean := name.removesuffix("var") + "mean") in tensors
+    }
+    return Model.of(tensors, Layout(frozen, ties, statistics))
+
+
+def _is_statistic(name: str) -> bool:
+    return name.endswith(("running_mean", "running_var"))
+
+
+def _to_numpy(name: str, tensor: object) -> NDArray[np.generic]:
+    if not isinstance(tensor, Tensor) or tensor.is_quantized or tensor.layout != torch.strided:
+        raise InputError(f"the model's {name} is not a dense tensor, so safetensors cannot hold it")
+    if nn.parameter.is_lazy(tensor):
+        raise InputError(f"the model's {name} has no shape yet: call the model once on an input")
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().cpu().view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def _to_torch(array: NDArray[np.generic]) -> Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

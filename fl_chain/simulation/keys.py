@@ -1,0 +1,80 @@
+"""Settings as dotted keys, from TOML files and `key=value` pairs."""
+
+import difflib
+import glob
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fl_chain.errors import InputError
+
+FREE_KEYS = "flower.config."
+_PATHS = {"model", "rule", "attack.name", "data.source", "data.test", "data.schema"}
+_PATHS |= {"train.function", "train.loss", "train.optimiser", "flower.client"}
+_OTHER_WORDS = {"lr": "rate", "learning_rate": "rate", "batch_size": "batch", "target": "label"}
+
+
+def layers(path: Path | None, assignments: Sequence[str]) -> list[Mapping[str, Any]]:
+    return [_read(path) if path else {}, *map(assignment, assignments)]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    values: dict[str, Any] = {}
+    for key, value in flatten(table):
+        if key in values:
+            raise InputError(f"{path} sets {key} twice: remove one")
+        values[key] = _beside(path.parent, value) if key in _PATHS else value
+    return values
+
+
+def _beside(folder: Path, value: Any) -> Any:
+    """A file that a settings file names may lie beside it."""
+    if isinstance(value, list):
+        return [_beside(folder, item) for item in value]
+    module, colon, function = str(value).rpartition(":")
+    if colon and (file := folder / f"{module.removesuffix('.py')}.py").is_file():
+        return f"{file}:{function}"
+    if not isinstance(value, str) or value == "mnist":
+        return value
+    found = (folder / value).exists() or glob.glob(value, root_dir=folder)  # noqa: PTH207
+    return str(folder / value) if found else value
+
+
+def assignment(text: str) -> dict[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"a setting is written key=value, as in rounds=5, not {text!r}")
+    ((key, _),) = flatten({key: ""})
+    if key.startswith(FREE_KEYS):  # no type is declared for these, so read them as TOML does
+        with suppress(tomllib.TOMLDecodeError):
+            return {key: tomllib.loads(f"value = {value}")["value"]}
+    return {key: value.strip().strip("\"'")}
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        typed = prefix + str(name).strip()
+        key = typed.lower().replace("-", "_")
+        if key.startswith(FREE_KEYS):  # these names are the user's own
+            key = FREE_KEYS + typed[len(FREE_KEYS) :]
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{key}.")
+        else:
+            yield "train.function" if key == "train" and callable(value) else key, value
+
+
+def nearest_key(key: str, known: Mapping[str, Any]) -> str:
+    name = key.rpartition(".")[2]
+    name = _OTHER_WORDS.get(name, name)
+    related = [k for k in known if k.startswith(f"{key}.") or k.rpartition(".")[2] == name]
+    return (related or difflib.get_close_matches(key, known, n=1, cutoff=0))[0]

@@ -1,0 +1,42 @@
+"""Finding a run folder, and reading its summary. Loads nothing heavy."""
+
+import json
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from fl_chain.errors import InputError
+
+SUMMARY, SUMMARY_FORMAT = "summary.json", 1
+
+
+def fresh_path() -> Path:
+    """A folder under `runs/`, named by the time, that does not exist yet."""
+    stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+    paths = (Path("runs", stamp if n == 1 else f"{stamp}-{n}") for n in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def latest_path() -> Path:
+    summaries = sorted(Path("runs").glob(f"*/{SUMMARY}"), key=lambda path: path.stat().st_mtime)
+    if not summaries:
+        raise InputError("there is no run under runs/ to resume: name its folder with --out")
+    return summaries[-1].parent
+
+
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / SUMMARY).exists():
+        return None
+    try:
+        summary: dict[str, Any] = json.loads(path.read_bytes())
+        if summary["format"] != SUMMARY_FORMAT:
+            raise ValueError(f"its format is {summary['format']}, so upgrade fl-chain")
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"cannot read {path} as a run's summary: {error}") from error
+    return summary
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """So that a resumed run need not repeat them."""
+    return dict((read_summary(folder) or {}).get("settings", {}))

@@ -1,0 +1,165 @@
+"""What a run trains: the first model, each client's site, and how a model is tested."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from blake3 import blake3
+from torch import nn
+from torch.utils.data import Subset, TensorDataset
+
+from fl_chain.errors import InputError
+from fl_chain.learning import flower
+from fl_chain.learning.data.schema import Schema
+from fl_chain.learning.examples import DatasetExamples, Examples, all_targets, read_all
+from fl_chain.learning.learner import Learner
+from fl_chain.learning.models import MODELS
+from fl_chain.learning.objective import Scores
+from fl_chain.learning.randomness import seeded
+from fl_chain.learning.recipe import LOSSES, OPTIMISERS, Recipe
+from fl_chain.learning.sites import DatasetSite, Site
+from fl_chain.protocol.model import Model
+from fl_chain.simulation.plugins import load_function
+from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.sources import Datasets, datasets_of
+
+MakeModel = Callable[[], nn.Module]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Only Flower clients may come without a `learner`."""
+
+    first: Model
+    sites: list[Site]
+    learner: Learner | None
+    test: Examples | None
+    schema: Schema | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def scores(self, model: Model, number: int) -> Scores:
+        if self.learner and self.test is not None:
+            return self.learner.test(model, read_all(self.test))
+        sites = [site for site in self.sites if isinstance(site, flower.FlowerSite)]
+        return flower.pooled(sites, model, number)
+
+    def result(self, model: Model) -> Any:
+        if self.learner:
+            return self.learner.load(model)
+        return flower.arrays_of(model, sorted(model.tensors))
+
+    def fingerprints(self) -> dict[str, str]:
+        """Enough to notice that a resumed run is another one. Data that is read on demand counts
+        by its size alone."""
+        data, seen = blake3(self.schema.dumps().encode() if self.schema else b""), set()
+        for site in self.sites:
+            if isinstance(site, DatasetSite):
+                data.update(b"%d," % len(site.examples))
+                whole = site.examples.dataset
+                whole = whole.dataset if isinstance(whole, Subset) else whole
+                if isinstance(whole, TensorDataset) and id(whole) not in seen:
+                    seen.add(id(whole))
+                    for tensor in whole.tensors:
+                        data.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        return {"first model": self.first.hash.hex(), "data": data.hexdigest()}
+
+
+def recipe_of(settings: Settings) -> Recipe:
+    fields = dict(settings.train)
+    for name, builtins in (("optimiser", OPTIMISERS), ("loss", LOSSES), ("function", ())):
+        if isinstance(fields[name], str) and fields[name] not in builtins:
+            fields[name] = load_function(f"train.{name}", fields[name], builtins)
+    if isinstance(fields["loss"], type):  # such as torch.nn:NLLLoss
+        fields["loss"] = fields["loss"]()
+    return Recipe(**fields, task=settings.known_task)
+
+
+def prepare(settings: Settings) -> Workload:
+    """The model and the clients that the settings name."""
+    own = None if settings.model in MODELS else load_function("model", settings.model, MODELS)
+    if client_fn := settings.flower.client:
+        if isinstance(client_fn, str):
+            client_fn = load_function("flower.client", client_fn, ())
+        clients = []
+        for index in range(settings.clients):
+            with seeded(settings.seed, index):
+                config = settings.flower.config
+                clients.append(flower.make_client(client_fn, index, settings.clients, config))
+        return assemble(settings, own, Datasets(clients, None))
+    datasets = datasets_of(settings, scale_arrays=not own)
+    return assemble(settings, sized(own or MODELS[settings.model], datasets, not own), datasets)
+
+
+def sized(make: Callable[..., nn.Module], datasets: Datasets, built_in: bool) -> MakeModel:
+    """A maker with two required arguments gets the inputs' shape and the count of outputs."""
+    parameters = inspect.signature(make).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    if not built_in and len(required) != 2:
+        return make
+    if datasets.schema:
+        return partial(make, datasets.schema.input_shape, datasets.schema.outputs)
+    examples = [DatasetExamples(data, "the training set") for data in datasets.clients]
+    inputs, targets = next(read_all(max(examples, key=len)))
+    if isinstance(inputs, list | dict):
+        raise InputError("a built-in model takes one input tensor: set model to your own")
+    if targets.is_floating_point():
+        return partial(make, tuple(inputs.shape[1:]), targets[0].numel())
+    classes = 1 + max(int(all_targets(part).max()) for part in examples if len(part))
+    return partial(make, tuple(inputs.shape[1:]), classes)
+
+
+def assemble(settings: Settings, make_model: MakeModel | None, datasets: Datasets) -> Workload:
+    """Each of `datasets.clients` is a dataset, or a Flower client."""
+    clients = [flower.numpy_client(client) for client in datasets.clients]
+    data = {
+        index: DatasetExamples(datasets.clients[index], f"client {index}'s data")
+        for index, client in enumerate(clients)
+        if client is None
+    }
+    test = None if datasets.test is None else DatasetExamples(datasets.test, "the test set")
+    if test is not None and len(test) == 0:
+        raise InputError("the test set is empty")
+    if len(data) == len(clients) and not any(map(len, data.values())):
+        raise InputError("no client has any example")
+    if make_model is None and (data or test is not None):
+        raise InputError("datasets need a model: only Flower clients bring their own")
+
+    recipe, schema = recipe_of(settings), datasets.schema
+    if schema and recipe.task == "auto" and (schema.classes or schema.target):
+        recipe = replace(recipe, task="classification" if schema.classes else "regression")
+    flowers = [client for client in clients if client is not None]
+    with seeded(settings.seed):
+        if make_model is None:
+            learner, (first, names) = None, flower.first_model(flowers[0])
+        else:
+            learner = Learner(make_model(), recipe)
+            # Users' own training needs no loss from here, and may take data of any form.
+            tried = [] if recipe.function else sorted(data.values(), key=len, reverse=True)
+            studied = _study(learner, [*filter(len, tried)] or filter(None, [test]))
+            first = learner.snapshot(None if flowers else studied)
+            names = flower.names_in(learner.load(first), flowers[0]) if flowers else []
+    sites: list[Site] = [
+        DatasetSite(learner, data[index])
+        if learner and index in data
+        else flower.FlowerSite(client, names, settings.flower.config)
+        for index, client in enumerate(clients)
+    ]
+    return Workload(first, sites, learner, test, schema, datasets.notes)
+
+
+def _study(learner: Learner, candidates: Iterable[Examples]) -> Examples | None:
+    """The first examples that fit the model. A client whose own do not is told so each round."""
+    errors = []
+    for examples in candidates:
+        try:
+            learner.study(examples)
+        except InputError as error:
+            errors.append(error)
+        else:
+            return examples
+    if errors:
+        raise errors[0]
+    return None

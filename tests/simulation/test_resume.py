@@ -1,0 +1,80 @@
+import json
+import os
+import shutil
+import stat
+
+import pytest
+from torch import nn
+
+import fl_chain
+from fl_chain import InputError
+from fl_chain.simulation.run_folder import RunFolder
+from tests.learning.toys import CLIENTS, train
+
+
+def make_model():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 4))
+
+
+def run(out, **settings):
+    usual = {"rounds": 2, "out": out, "private": True, "attack.name": "gaussian"}
+    return train(make_model, **usual | settings)
+
+
+def test_a_kill_at_any_write_resumes_to_the_same_model_and_one_chain(tmp_path, monkeypatch):
+    """What is on the disk before each flush is what a kill there would leave."""
+    stills, fsync = [], os.fsync
+
+    def photograph(descriptor):
+        stills.append(shutil.copytree(tmp_path / "run", tmp_path / str(len(stills))))
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", photograph)
+        unbroken = run(tmp_path / "run")
+    assert len(stills) > 12
+    for still in stills[:10]:  # the start, and the first round up to its last rename
+        with (still / "chain.jsonl").open("a") as chain:
+            chain.write('{"hash": "0x12')
+        resumed = run(still, resume=True)
+        assert [r.model_hash for r in resumed.rounds] == [r.model_hash for r in unbroken.rounds]
+    with fl_chain.restore_chain(still) as contract:
+        assert (contract.status().commits, contract.status().round) == (2, 2)
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_a_finished_run_can_be_given_more_rounds(tmp_path, private):
+    run(tmp_path, rounds=1, private=private)
+    longer = run(tmp_path, rounds=3, resume=True, private=private)
+    assert longer.model_hash == run(None, rounds=3, private=False).model_hash
+    assert [r["round"] for r in json.loads((tmp_path / "summary.json").read_text())["rounds"]] == [
+        1,
+        2,
+        3,
+    ]
+    assert run(tmp_path, rounds=3, resume=True, private=private).accuracy == longer.accuracy
+
+
+def test_a_folder_is_never_taken_for_another_run(tmp_path):
+    run(tmp_path)
+    assert stat.S_IMODE((tmp_path / "keys.json").stat().st_mode) == 0o600
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for cause, settings in [
+        ("holds a run: resume it", {"resume": False}),
+        ("has seed=0, not 1", {"seed": 1}),
+        ("had another data", {"clients": CLIENTS[::-1]}),
+        ("has 2 rounds already", {"rounds": 1}),
+        ("leave out rpc", {"rpc": "http://127.0.0.1:1"}),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            run(tmp_path, **{"resume": True} | settings)
+    with RunFolder(tmp_path, True, {}), pytest.raises(InputError, match="another run is writing"):
+        run(tmp_path, resume=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    (tmp_path / "model.safetensors").write_bytes(b"other")
+    with pytest.raises(InputError, match="is not the model that the run committed"):
+        run(tmp_path, resume=True)
+    (tmp_path / "summary.json").unlink()
+    with pytest.raises(InputError, match="not an empty folder"):
+        run(tmp_path, resume=True)
