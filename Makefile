@@ -1,14 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench artifacts setup
+.PHONY: run test test-contracts test-programs lint chaos bench artifacts setup
 
 run: setup
 	$(BIN)/brownie run scripts/round.py
 
-test: lint
-	$(BIN)/brownie test
+# Side by side, with a thread each: torch's threads spin when they must share a core.
+test: setup
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-contracts test-programs
+
+test-contracts: lint
+	$(BIN)/brownie test tests/contracts tests/simulation
 	$(BIN)/brownie test tests/contracts --network ganache
+
+test-programs: setup
+	$(BIN)/pytest -p no:pytest-brownie --ignore tests/contracts --ignore tests/simulation
+
+chaos: setup
+	$(BIN)/python -m tests.deployment.chaos $(or $(FAULTS),200) $(or $(SEED),0)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,24 +4,27 @@ pragma solidity ^0.8.24;
 import {ECDSA} from "@openzeppelin/contracts/utils/cryptography/ECDSA.sol";
 import {EIP712} from "@openzeppelin/contracts/utils/cryptography/EIP712.sol";
 import {IFederation} from "./IFederation.sol";
-import {Cohort, Verdict} from "./IRule.sol";
+import {Seating, Terms} from "./IRoster.sol";
+import {Cohort, IRule, Verdict} from "./IRule.sol";
 import {Roster} from "./Roster.sol";
 import {Bitmap} from "./libraries/Bitmap.sol";
 import {CrowdFloor} from "./libraries/CrowdFloor.sol";
 import {Field} from "./libraries/Field.sol";
 import {Lagrange} from "./libraries/Lagrange.sol";
 import {Measurements} from "./libraries/Measurements.sol";
+import {Seats} from "./libraries/Seats.sol";
 
 /// @notice The rounds of one federation: records signed manifests, reconstructs the distances
 /// between updates from edges' shares, has a rule weigh them, and commits each model's hash.
 /// @dev Safety assumes that at most e edges lie. Liveness also assumes that at most e lie or
 /// vanish, that the honest clients take part, that the rule does not revert, and that an honest
 /// message or transaction arrives within the relay time.
-contract Federation is IFederation, Roster, EIP712 {
+contract Federation is IFederation, EIP712 {
     using Bitmap for uint256;
     using Bitmap for uint128;
     using Bitmap for uint64;
     using Bitmap for uint8;
+    using Seats for address;
 
     bytes32 private constant MANIFEST_TYPE =
         keccak256("Manifest(uint256 round,address client,uint256 norm,bytes32 manifestHash)");
@@ -31,14 +34,27 @@ contract Federation is IFederation, Roster, EIP712 {
     uint128 private constant FILLER = 1 << 127;
     bytes32 private constant UNSET = bytes32(uint256(1));
 
-    address public immutable OWNER;
+    Roster public immutable ROSTER;
     /// @notice Posts are hashed, resolved and challenged in chunks of this many bytes.
     uint256 public immutable CHUNK_BYTES;
+    uint256 private immutable COLLUDING;
+    uint256 private immutable FAULTY;
+    uint256 private immutable MAX_NORM;
+    IRule private immutable RULE;
 
     /// @notice The SHA-256 of the only model that clients may train on.
     bytes32 public modelHash;
-    uint64 private _number;
-    uint64 private _commits;
+    /// @notice The first model's length, so that no party need download more to check a hash.
+    uint256 public modelBytes;
+
+    // These six share a slot, which nearly every call reads.
+    uint32 private _number;
+    uint32 private _commits;
+    address private _seats;
+    uint8 private _clientCount;
+    uint8 private _edgeCount;
+    uint8 private _minClients;
+    Terms private _terms;
 
     mapping(uint256 round => Round) private _rounds;
     mapping(uint256 round => mapping(uint256 edge => mapping(uint256 chunk => bytes32))) private
@@ -49,7 +65,7 @@ contract Federation is IFederation, Roster, EIP712 {
     // a quarter of filling an empty one.
     bytes32 private _records = UNSET;
     bytes32 private _weightsHash = UNSET;
-    uint96[MAX_CLIENTS] private _norms;
+    uint96[100] private _norms;
     /// @dev Entry k is the set of clients with more than k attestations, and `FILLER`.
     uint128[8] private _attestations;
     mapping(uint256 chunk => bytes32) private _chunkHashes;
@@ -57,13 +73,12 @@ contract Federation is IFederation, Roster, EIP712 {
     /// @dev The hash of the state that the rule paused with, or zero.
     bytes32 private _ruleState;
 
-    constructor(Terms memory terms, Edge[] memory edges, Client[] memory clients)
-        Roster(terms, edges, clients)
-        EIP712("fl-chain", "1")
-    {
-        OWNER = msg.sender;
+    constructor(Roster roster) EIP712("fl-chain", "1") {
+        ROSTER = roster;
+        (COLLUDING, FAULTY, MAX_NORM, RULE) = roster.charter();
         CHUNK_BYTES = (SHARE_BYTES / (2 * COLLUDING + 1) / 32) * 32;
-        for (uint256 client = 0; client < clients.length; ++client) {
+        _adopt(roster.getSeating(0));
+        for (uint256 client = 0; client < _clientCount; ++client) {
             _norms[client] = 1;
         }
         _chunkHashes[0] = UNSET;
@@ -71,25 +86,33 @@ contract Federation is IFederation, Roster, EIP712 {
     }
 
     /// @notice Commits the first model. From then on only the edges' votes change it.
-    function publishModel(bytes32 firstModel) external {
-        if (msg.sender != OWNER) revert NotTheOwner(msg.sender);
+    function publishModel(bytes32 firstModel, uint256 length) external {
+        if (msg.sender != ROSTER.owner()) revert NotTheOwner(msg.sender);
         if (modelHash != 0) revert ModelAlreadyPublished(modelHash);
         if (firstModel == 0) revert NoModel();
-        modelHash = firstModel;
+        (modelHash, modelBytes) = (firstModel, length);
         emit ModelCommitted(0, firstModel);
     }
 
-    /// @notice The owner or any edge starts the next round.
+    /// @notice The owner, or any edge of the next round, starts it.
+    /// @dev A draw depends on the committed model, which no party controls after the first.
     function openRound() external {
-        if (msg.sender != OWNER) _callingEdge();
         if (modelHash == 0) revert NoModel();
         Phase current = phase();
         if (current != Phase.Idle && current < Phase.Committed) {
             revert RoundInProgress(_number, current);
         }
         uint256 number = ++_number;
+        (uint32 index, Seating memory seating) =
+            ROSTER.seat(keccak256(abi.encode(modelHash, number)));
+        if (_commits >= seating.terms.models) revert Stopped(_commits);
+        if (seating.seats != _seats) _adopt(seating);
+        if (_edgeOf(msg.sender) == _edgeCount && msg.sender != ROSTER.owner()) {
+            revert NotAnEdge(msg.sender);
+        }
+
         Round storage round = _rounds[number];
-        round.stage = Phase.Recording;
+        (round.stage, round.seating) = (Phase.Recording, index);
         round.openedAt = uint40(block.timestamp);
         round.openedBlock = uint40(block.number);
         _records = keccak256(abi.encode(_domainSeparatorV4(), number, modelHash));
@@ -135,7 +158,7 @@ contract Federation is IFederation, Roster, EIP712 {
         emit UploadsAttested(number, edge, uploads);
 
         bool complete = _attestations[COLLUDING + FAULTY] == round.recorded | FILLER;
-        if (complete || round.attested == EDGES.everyone()) _seal(round);
+        if (complete || round.attested == _edgeCount.everyone()) _seal(round);
     }
 
     /// @notice An edge posts its shares of the cohort's measurements.
@@ -174,7 +197,8 @@ contract Federation is IFederation, Roster, EIP712 {
         _checkAgreement(number, agreed);
         if (_fits(number, agreed, edge)) revert SharesAgree(edge);
         _rounds[number].named = _once(_rounds[number].named, edge);
-        emit EdgeNamed(number, edge, _edgeAccount(edge), "posted wrong distance shares");
+        address account = ROSTER.getSeating(_rounds[number].seating).seats.edgeAccount(edge);
+        emit EdgeNamed(number, edge, account, "posted wrong distance shares");
     }
 
     /// @notice Anyone has the rule weigh the reconstructed `measurements`.
@@ -189,9 +213,9 @@ contract Federation is IFederation, Roster, EIP712 {
 
         (uint256[] memory clients, Cohort memory cohort) =
             _screen(round.cohort.members(), measurements, state.length == 0);
-        if (clients.length < MIN_CLIENTS) return _abort("too few clients passed their proofs");
+        if (clients.length < _minClients) return _abort("too few clients passed their proofs");
 
-        (bytes memory nextState, Verdict memory verdict) = _terms.rule.judge(cohort, state);
+        (bytes memory nextState, Verdict memory verdict) = RULE.judge(cohort, state);
         if (nextState.length == 0) return _fixWeights(round, clients, verdict);
         _ruleState = keccak256(nextState);
         emit FilterPaused(number, nextState);
@@ -245,6 +269,7 @@ contract Federation is IFederation, Roster, EIP712 {
 
     function status() external view returns (Status memory) {
         Round storage round = _rounds[_number];
+        uint32 nextSeating = ROSTER.latest();
         return Status({
             number: _number,
             phase: phase(),
@@ -255,6 +280,9 @@ contract Federation is IFederation, Roster, EIP712 {
             records: _records,
             seal: round.sealedAt == 0 ? bytes32(0) : _sealOf(round),
             weightsHash: round.weighed ? _weightsHash : bytes32(0),
+            seats: keccak256(abi.encode(_seats.codehash, _terms)),
+            nextSeating: nextSeating,
+            models: ROSTER.getSeating(nextSeating).terms.models,
             round: round
         });
     }
@@ -289,8 +317,20 @@ contract Federation is IFederation, Roster, EIP712 {
     function phase() public view returns (Phase) {
         Round storage round = _rounds[_number];
         if (round.stage != Phase.Recording) return round.stage;
-        bool over = round.recorded == CLIENTS.everyone() || block.timestamp > _recordBy(round);
+        bool over = round.recorded == _clientCount.everyone() || block.timestamp > _recordBy(round);
         return over ? Phase.Attesting : Phase.Recording;
+    }
+
+    function _adopt(Seating memory seating) private {
+        (_seats, _clientCount, _edgeCount) = (seating.seats, seating.clients, seating.edges);
+        (_minClients, _terms) = (seating.minClients, seating.terms);
+    }
+
+    /// @dev Adds to a client's record, and gives its account.
+    function _note(uint256 client, bool rejected) private returns (address) {
+        uint256 seat = _seatOf(client);
+        ROSTER.note(Seats.idIn(seat), rejected);
+        return Seats.accountIn(seat);
     }
 
     /// @dev The limit on seeds keeps t + e below 7.
@@ -306,7 +346,7 @@ contract Federation is IFederation, Roster, EIP712 {
         round.stage = Phase.Resolving;
         uint256[] memory cohort = round.cohort.members();
         emit RoundSealed(_number, _sealOf(round), cohort);
-        if (cohort.length < MIN_CLIENTS) _abort("too few clients took part");
+        if (cohort.length < _minClients) _abort("too few clients took part");
     }
 
     /// @dev Drops the clients whose proof or norm is wrong, and all their entries.
@@ -320,13 +360,11 @@ contract Federation is IFederation, Roster, EIP712 {
             if (bytes(fault).length == 0) {
                 accepted |= 1 << i;
             } else if (announce) {
-                Member storage member = _clients[sealedIn[i]];
-                ++member.rejected;
-                emit ClientRejected(_number, sealedIn[i], member.account, fault);
+                emit ClientRejected(_number, sealedIn[i], _note(sealedIn[i], true), fault);
             }
         }
         clients = accepted.members();
-        cohort.hostile = HOSTILE;
+        cohort.hostile = _terms.hostile;
         cohort.measurements = Measurements.keep(values, clients);
         cohort.norms = new uint256[](clients.length);
         cohort.sizes = new uint256[](clients.length);
@@ -334,7 +372,7 @@ contract Federation is IFederation, Roster, EIP712 {
             uint256 client = sealedIn[clients[i]];
             clients[i] = client;
             cohort.norms[i] = _norms[client];
-            cohort.sizes[i] = _clients[client].size;
+            cohort.sizes[i] = Seats.sizeIn(_seatOf(client));
         }
     }
 
@@ -346,20 +384,19 @@ contract Federation is IFederation, Roster, EIP712 {
         }
         for (uint256 i = 0; i < verdict.flags.length; ++i) {
             uint256 client = clients[verdict.flags[i].position];
-            Member storage member = _clients[client];
-            ++member.flagged;
-            emit ClientFlagged(_number, client, member.account, verdict.flags[i].score);
+            emit ClientFlagged(_number, client, _note(client, false), verdict.flags[i].score);
         }
-        uint256[] memory weights = new uint256[](CLIENTS);
+        uint256[] memory weights = new uint256[](_clientCount);
         for (uint256 i = 0; i < clients.length; ++i) {
             if (verdict.weights[i] >> 192 != 0) revert BadVerdict();
             weights[clients[i]] = verdict.weights[i];
         }
-        (bool met, bool capped) = CrowdFloor.enforce(weights, HOSTILE);
+        uint256 hostile = _terms.hostile;
+        (bool met, bool capped) = CrowdFloor.enforce(weights, hostile);
         if (!met) return _abort("too few clients have weight to hide one another");
 
-        if (clients.length < 2 * HOSTILE + 4 || HOSTILE == 0) {
-            emit FilteringWeakened(_number, HOSTILE == 0 ? "off" : "degraded", clients.length);
+        if (clients.length < 2 * hostile + 4 || hostile == 0) {
+            emit FilteringWeakened(_number, hostile == 0 ? "off" : "degraded", clients.length);
         }
         _weightsHash = keccak256(abi.encode(_sealOf(round), weights, verdict.step));
         (round.stage, round.weighed) = (Phase.Opening, true);
@@ -377,10 +414,10 @@ contract Federation is IFederation, Roster, EIP712 {
         view
         returns (string memory)
     {
-        if (entry.client >= CLIENTS) return "unknown client";
+        if (entry.client >= _clientCount) return "unknown client";
         if (recorded.has(entry.client)) return "already recorded";
-        if (entry.norm == 0 || entry.norm >= _terms.maxNorm) return "norm out of range";
-        address account = _clients[entry.client].account;
+        if (entry.norm == 0 || entry.norm >= MAX_NORM) return "norm out of range";
+        address account = Seats.accountIn(_seatOf(entry.client));
         bytes32 signed =
             keccak256(abi.encode(MANIFEST_TYPE, number, account, entry.norm, entry.manifestHash));
         (address signer,,) = ECDSA.tryRecover(_hashTypedDataV4(signed), entry.r, entry.vs);
@@ -425,6 +462,25 @@ contract Federation is IFederation, Roster, EIP712 {
     {
         posted = _postHashes[number][edge][chunk];
         if (posted == 0) revert NotPosted(edge);
+    }
+
+    function _seatOf(uint256 client) private view returns (uint256) {
+        unchecked {
+            return _seats.wordAt(2 * uint256(_edgeCount) + client);
+        }
+    }
+
+    /// @dev The count of edges, for an account that is none of them.
+    function _edgeOf(address account) private view returns (uint256 edge) {
+        (address seats, uint256 count) = (_seats, _edgeCount);
+        unchecked {
+            while (edge < count && seats.edgeAccount(edge) != account) ++edge;
+        }
+    }
+
+    function _callingEdge() private view returns (uint256 edge) {
+        edge = _edgeOf(msg.sender);
+        if (edge == _edgeCount) revert NotAnEdge(msg.sender);
     }
 
     function _during(uint256 number, Phase needed) private view returns (Round storage) {

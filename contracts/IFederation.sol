@@ -16,10 +16,12 @@ interface IFederation {
 
     /// @dev Sets of clients or edges are bitmaps: member i is bit i.
     /// @param stage The last phase that a transaction began; `phase()` is the one in force.
+    /// @param seating Its members and terms, for `Roster.seated`.
     /// @param resolved The chunks of the measurements that are reconstructed.
     /// @param voted The edges that voted for a model or reported a stale opening.
     struct Round {
         Phase stage;
+        uint32 seating;
         uint40 openedAt;
         uint40 openedBlock;
         uint40 sealedAt;
@@ -37,6 +39,8 @@ interface IFederation {
     /// @notice All that a party needs to choose its next step, from one block.
     /// @param records A running hash of the recorded manifests.
     /// @param seal Zero until the round is sealed, as `weightsHash` is until weights are fixed.
+    /// @param seats A hash of the round's members and terms, to notice a change by.
+    /// @param nextSeating The owner's latest amendment, and `models` its limit on commits.
     struct Status {
         uint256 number;
         Phase phase;
@@ -47,6 +51,9 @@ interface IFederation {
         bytes32 records;
         bytes32 seal;
         bytes32 weightsHash;
+        bytes32 seats;
+        uint256 nextSeating;
+        uint256 models;
         Round round;
     }
 
@@ -90,7 +97,7 @@ interface IFederation {
     /// accepted clients, where the crowd floor may keep hostile weight in. Flags still stand.
     event FilteringWeakened(uint256 indexed round, string filtering, uint256 accepted);
     /// @notice The model moves by `step` times the weighted mean of the clients' unit directions.
-    /// @param weights One for every enrolled client.
+    /// @param weights One for every client of the round.
     /// @param capped Whether the crowd floor lowered the largest weights.
     event WeightsFixed(
         uint256 indexed round, bytes32 weightsHash, uint256[] weights, uint256 step, bool capped
@@ -103,7 +110,9 @@ interface IFederation {
 
     error NotTheOwner(address account);
     error ModelAlreadyPublished(bytes32 modelHash);
+    error NotAnEdge(address account);
     error NoModel();
+    error Stopped(uint256 commits);
     error RoundInProgress(uint256 round, Phase phase);
     error WrongRound(uint256 given, uint256 current);
     error WrongPhase(Phase current, Phase needed);

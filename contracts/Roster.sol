@@ -1,133 +1,220 @@
 // SPDX-License-Identifier: MIT
 pragma solidity ^0.8.24;
 
-import {IRule} from "./IRule.sol";
+import {Ownable, Ownable2Step} from "@openzeppelin/contracts/access/Ownable2Step.sol";
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
+import {Amendment, Charter, Client, Edge, IRoster, Seating, Terms} from "./IRoster.sol";
+import {Seats} from "./libraries/Seats.sol";
 
-/// @notice Who takes part in a federation, and on what terms. Fixed at deployment.
-abstract contract Roster {
-    /// @param colluding How many edges may pool what they see (t).
-    /// @param faulty How many of those may also lie or vanish (e).
-    /// @param hostile How many clients may be hostile (f).
-    /// @param uploadSeconds From a round's opening until edges stop taking uploads.
-    /// @param relaySeconds From then until recording ends, and again until attesting does.
-    /// @param resolveSeconds From the seal until a round without weights may be aborted.
-    /// @param maxNorm Every declared norm lies below this, with 18 decimals.
-    struct Terms {
-        uint8 colluding;
-        uint8 faulty;
-        uint8 hostile;
-        uint32 uploadSeconds;
-        uint32 relaySeconds;
-        uint32 resolveSeconds;
-        uint96 maxNorm;
-        IRule rule;
+/// @notice Who takes part in a federation, and on what terms. The owner amends it at any time, and
+/// that holds from the next round on: a round keeps the `Seating` that it opened with.
+contract Roster is IRoster, Ownable2Step {
+    using Seats for address;
+
+    uint256 private constant MAX_INVITED = 100;
+    uint256 private constant MAX_ENROLLED = 10_000;
+    uint256 private constant MAX_EDGES = 64;
+    uint256 private constant MAX_SEEDS = 512;
+
+    Charter public charter;
+    address public federation;
+    /// @notice The seating that the latest amendment made. Where clients are drawn, it has none.
+    uint32 public latest;
+    bytes public settings;
+
+    Seating[] private _seatings;
+    Member[] private _members;
+    uint16[] private _enrolled;
+    mapping(address account => bool) private _isClient;
+
+    constructor(Charter memory fixedTerms, Amendment memory first) Ownable(msg.sender) {
+        if (fixedTerms.maxNorm == 0) revert ZeroLimit();
+        charter = fixedTerms;
+        _amend(first);
     }
 
-    /// @param sealingKey The X25519 key that clients seal seeds to.
-    struct Edge {
-        address account;
-        bytes32 sealingKey;
+    /// @notice Names the one federation that may draw seats and add to records.
+    function serve(address only) external onlyOwner {
+        if (federation != address(0)) revert AlreadyServing(federation);
+        federation = only;
     }
 
-    /// @param size The client's weight under `mean`. The owner sets it, never the client.
-    struct Client {
-        address account;
-        uint32 size;
+    // solhint-disable-next-line gas-calldata-parameters
+    function amend(Amendment memory amendment) external onlyOwner {
+        _amend(amendment);
     }
 
-    /// @notice A client and its record: the rounds in which it was flagged, and rejected.
-    /// It is for people to read; no rule sees it, as being an outlier is not punished.
-    struct Member {
-        address account;
-        uint32 size;
-        uint32 flagged;
-        uint32 rejected;
-    }
+    /// @notice The federation asks for a new round's seating.
+    /// @param seed Decides the draw, where more clients are enrolled than a round invites.
+    function seat(bytes32 seed) external returns (uint32 index, Seating memory seating) {
+        if (msg.sender != federation) revert NotTheFederation(msg.sender);
+        (index, seating) = (latest, _seatings[latest]);
+        if (seating.seats.length() > 2 * uint256(seating.edges)) return (index, seating);
 
-    uint256 internal constant MAX_CLIENTS = 100;
-    uint256 internal constant MAX_EDGES = 64;
-    uint256 internal constant MAX_SEEDS = 512;
-
-    uint256 internal immutable CLIENTS;
-    uint256 internal immutable EDGES;
-    uint256 internal immutable COLLUDING;
-    uint256 internal immutable FAULTY;
-    uint256 internal immutable HOSTILE;
-    /// @dev The fewest accepted clients whose sum may be opened.
-    uint256 internal immutable MIN_CLIENTS;
-
-    Terms internal _terms;
-    Member[] internal _clients;
-    Edge[] private _edges;
-    mapping(address account => uint256 indexPlusOne) private _edgeNumbers;
-
-    error BadEdgeCount(uint256 edges, uint256 colluding, uint256 faulty);
-    error BadClientCount(uint256 clients, uint256 hostile);
-    error TooManySeeds(uint256 seeds);
-    error BadMember(address account);
-    error ZeroLimit();
-    error NotAnEdge(address account);
-
-    constructor(Terms memory terms, Edge[] memory edges, Client[] memory clients) {
-        (CLIENTS, EDGES) = (clients.length, edges.length);
-        (COLLUDING, FAULTY, HOSTILE) = (terms.colluding, terms.faulty, terms.hostile);
-        uint256 ruleNeeds = terms.rule.minClients(HOSTILE);
-        MIN_CLIENTS = ruleNeeds > HOSTILE + 3 ? ruleNeeds : HOSTILE + 3;
-        _checkCounts();
-        if (
-            terms.uploadSeconds == 0 || terms.relaySeconds == 0 || terms.resolveSeconds == 0
-                || terms.maxNorm == 0
-        ) revert ZeroLimit();
-
-        _terms = terms;
-        for (uint256 i = 0; i < edges.length; ++i) {
-            address account = edges[i].account;
-            if (account == address(0) || _edgeNumbers[account] != 0) revert BadMember(account);
-            _edgeNumbers[account] = i + 1;
-            _edges.push(edges[i]);
+        uint256[] memory words = new uint256[](2 * uint256(seating.edges) + seating.clients);
+        for (uint256 i = 0; i < 2 * uint256(seating.edges); ++i) {
+            words[i] = seating.seats.wordAt(i);
         }
-        for (uint256 i = 0; i < clients.length; ++i) {
-            address account = clients[i].account;
-            if (account == address(0) || clients[i].size == 0) revert BadMember(account);
-            for (uint256 j = 0; j < i; ++j) {
-                if (clients[j].account == account) revert BadMember(account);
-            }
-            _clients.push(Member(account, clients[i].size, 0, 0));
+        _draw(seed, words, seating.clients);
+        seating.seats = Seats.write(words);
+        index = SafeCast.toUint32(_seatings.length);
+        _seatings.push(seating);
+    }
+
+    /// @notice The federation adds to a client's record. A full count stays as it is: were this to
+    /// revert, one client could stop every round.
+    function note(uint16 id, bool rejected) external {
+        if (msg.sender != federation) revert NotTheFederation(msg.sender);
+        Member storage member = _members[id];
+        unchecked {
+            if (!rejected && member.flagged != type(uint24).max) ++member.flagged;
+            if (rejected && member.rejected != type(uint24).max) ++member.rejected;
         }
     }
 
-    /// @notice The terms and the members. Everywhere else, a member is its index in these lists.
-    function roster()
+    function getSeating(uint256 index) external view returns (Seating memory) {
+        return _seatings[index];
+    }
+
+    function seated(uint256 index)
         external
         view
-        returns (Terms memory terms, Edge[] memory edges, Member[] memory clients)
+        returns (Seating memory seating, Edge[] memory edges, Client[] memory clients)
     {
-        return (_terms, _edges, _clients);
-    }
-
-    function _callingEdge() internal view returns (uint256) {
-        uint256 number = _edgeNumbers[msg.sender];
-        if (number == 0) revert NotAnEdge(msg.sender);
-        return number - 1;
-    }
-
-    function _edgeAccount(uint256 edge) internal view returns (address) {
-        return _edges[edge].account;
-    }
-
-    function _checkCounts() private view {
-        if (
-            COLLUDING == 0 || FAULTY > COLLUDING || EDGES > MAX_EDGES
-                || EDGES < 2 * COLLUDING + 1 + 2 * FAULTY
-        ) revert BadEdgeCount(EDGES, COLLUDING, FAULTY);
-        // The honest clients alone must be enough for a round.
-        if (CLIENTS > MAX_CLIENTS || CLIENTS < HOSTILE + MIN_CLIENTS || CLIENTS < 3 * HOSTILE + 1) {
-            revert BadClientCount(CLIENTS, HOSTILE);
+        seating = _seatings[index];
+        address seats = seating.seats;
+        edges = new Edge[](seating.edges);
+        for (uint256 i = 0; i < edges.length; ++i) {
+            edges[i] = Edge(seats.edgeAccount(i), bytes32(seats.wordAt(2 * i + 1)));
         }
+        clients = new Client[](seats.length() - 2 * edges.length);
+        for (uint256 i = 0; i < clients.length; ++i) {
+            uint256 word = seats.wordAt(2 * edges.length + i);
+            clients[i] = Client(Seats.idIn(word), Seats.accountIn(word), Seats.sizeIn(word));
+        }
+    }
+
+    /// @notice Up to `count` of all the clients ever enrolled, from the id `first` on.
+    function members(uint256 first, uint256 count) external view returns (Member[] memory page) {
+        page = new Member[](Math.min(count, Math.saturatingSub(_members.length, first)));
+        for (uint256 i = 0; i < page.length; ++i) {
+            page[i] = _members[first + i];
+        }
+    }
+
+    function _amend(Amendment memory amendment) private {
+        for (uint256 i = 0; i < amendment.removed.length; ++i) {
+            _remove(amendment.removed[i]);
+        }
+        for (uint256 i = 0; i < amendment.clients.length; ++i) {
+            _enrol(amendment.clients[i]);
+        }
+        (Terms memory terms, Edge[] memory edges) = (amendment.terms, amendment.edges);
+        uint256 clients = Math.min(_enrolled.length, terms.invited);
+        _checkEdges(edges);
+        uint256 minClients = _checkTerms(terms, clients);
+
+        uint256 named = clients == _enrolled.length ? clients : 0;
+        uint256[] memory words = new uint256[](2 * edges.length + named);
+        for (uint256 i = 0; i < edges.length; ++i) {
+            words[2 * i] = uint160(edges[i].account);
+            words[2 * i + 1] = uint256(edges[i].sealingKey);
+        }
+        for (uint256 i = 0; i < named; ++i) {
+            words[2 * edges.length + i] = _seatOf(i);
+        }
+        (latest, settings) = (SafeCast.toUint32(_seatings.length), amendment.settings);
+        _seatings.push(
+            Seating(
+                Seats.write(words), uint8(clients), uint8(edges.length), uint8(minClients), terms
+            )
+        );
+        emit Amended(latest, amendment);
+    }
+
+    function _enrol(Client memory client) private {
+        if (client.id == _members.length) {
+            _enrolled.push(client.id);
+            _members.push().place = uint16(_enrolled.length);
+        }
+        Member storage member = _enrolledMember(client.id);
+        delete _isClient[member.account];
+        if (client.account == address(0) || client.size == 0 || _isClient[client.account]) {
+            revert BadMember(client.account);
+        }
+        _isClient[client.account] = true;
+        (member.account, member.size) = (client.account, client.size);
+    }
+
+    function _remove(uint16 id) private {
+        Member storage member = _enrolledMember(id);
+        uint16 last = _enrolled[_enrolled.length - 1];
+        _enrolled[member.place - 1] = last;
+        _members[last].place = member.place;
+        _enrolled.pop();
+        member.place = 0;
+        delete _isClient[member.account];
+    }
+
+    /// @dev Fills the last `count` words with distinct clients, every set as likely as any other,
+    /// in `count` steps however many are enrolled (Floyd's algorithm).
+    function _draw(bytes32 seed, uint256[] memory words, uint256 count) private view {
+        uint256[MAX_ENROLLED / 256 + 1] memory taken;
+        uint256 enrolled = _enrolled.length;
+        for (uint256 left = count; left > 0; --left) {
+            uint256 last = enrolled - left;
+            uint256 place = uint256(keccak256(abi.encode(seed, left))) % (last + 1);
+            if ((taken[place / 256] >> (place % 256)) & 1 == 1) place = last;
+            taken[place / 256] |= 1 << (place % 256);
+            words[words.length - left] = _seatOf(place);
+        }
+    }
+
+    function _seatOf(uint256 place) private view returns (uint256) {
+        uint16 id = _enrolled[place];
+        return Seats.pack(id, _members[id].size, _members[id].account);
+    }
+
+    function _enrolledMember(uint16 id) private view returns (Member storage) {
+        if (id >= _members.length || _members[id].place == 0) revert NotEnrolled(id);
+        return _members[id];
+    }
+
+    function _checkEdges(Edge[] memory edges) private view {
+        (uint256 colluding, uint256 faulty) = (charter.colluding, charter.faulty);
+        if (
+            colluding == 0 || faulty > colluding || edges.length > MAX_EDGES
+                || edges.length < 2 * colluding + 1 + 2 * faulty
+        ) revert BadEdgeCount(edges.length, colluding, faulty);
         uint256 seeds = 1;
-        for (uint256 i = 0; i < COLLUDING; ++i) {
-            seeds = (seeds * (EDGES - i)) / (i + 1);
+        for (uint256 i = 0; i < colluding; ++i) {
+            seeds = (seeds * (edges.length - i)) / (i + 1);
         }
         if (seeds > MAX_SEEDS) revert TooManySeeds(seeds);
+        for (uint256 i = 0; i < edges.length; ++i) {
+            address account = edges[i].account;
+            if (account == address(0)) revert BadMember(account);
+            for (uint256 j = 0; j < i; ++j) {
+                if (edges[j].account == account) revert BadMember(account);
+            }
+        }
+    }
+
+    function _checkTerms(Terms memory terms, uint256 clients)
+        private
+        view
+        returns (uint256 minClients)
+    {
+        uint256 hostile = terms.hostile;
+        minClients = Math.max(charter.rule.minClients(hostile), hostile + 3);
+        if (_enrolled.length > MAX_ENROLLED) revert BadClientCount(_enrolled.length, hostile);
+        // The honest clients alone must be enough for a round.
+        if (clients > MAX_INVITED || clients < hostile + minClients || clients < 3 * hostile + 1) {
+            revert BadClientCount(clients, hostile);
+        }
+        if (terms.uploadSeconds == 0 || terms.relaySeconds == 0 || terms.resolveSeconds == 0) {
+            revert ZeroLimit();
+        }
     }
 }

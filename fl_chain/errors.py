@@ -25,6 +25,10 @@ class ChainError(FlChainError):
     """The chain's node failed or refused a request."""
 
 
+class OutOfEther(ChainError):
+    """An account cannot pay for a transaction."""
+
+
 class Reverted(ChainError):
     """The contract refused a call."""
 

@@ -11,7 +11,7 @@ from typing import cast
 from brownie.network.web3 import web3
 from web3 import HTTPProvider
 
-from fl_chain.cli import one_line_errors
+from fl_chain.cli.common import one_line_errors
 from fl_chain.simulation.run_paths import fresh_path
 from fl_chain.simulation.settings import Settings
 from fl_chain.simulation.training_run import Options, simulate_from

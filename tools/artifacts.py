@@ -15,7 +15,8 @@ def compile_artifacts() -> dict[str, str]:
     """The text of each deployable contract's artifact, by file name."""
     compiler = yaml.safe_load((ROOT / "brownie-config.yaml").read_text())["compiler"]
     solc = compiler["solc"]
-    paths = [ROOT / "contracts/Federation.sol", *sorted(ROOT.glob("contracts/rules/*.sol"))]
+    paths = [ROOT / "contracts/Federation.sol", ROOT / "contracts/Roster.sol"]
+    paths += sorted(ROOT.glob("contracts/rules/*.sol"))
     sources = {path.relative_to(ROOT).as_posix(): path for path in paths}
     request = {
         "language": "Solidity",

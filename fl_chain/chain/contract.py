@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from fl_chain.chain.abi import SHIPPED, Artifact
-from fl_chain.chain.node import Node, RpcError, from_hex, to_hex
-from fl_chain.chain.state import RoundLog, Standing, Status, bitmap
-from fl_chain.errors import ChainError, Reverted
+from fl_chain.chain.binding import Binding, NoContract, create
+from fl_chain.chain.node import Node, from_hex, to_hex
+from fl_chain.chain.roster import Membership, RosterContract
+from fl_chain.chain.state import RoundLog, Status, bitmap
+from fl_chain.errors import ChainError
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.messages import Upload
-from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Roster, Thresholds
+from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import Address, Roster
 
 
 @dataclass(frozen=True)
@@ -29,94 +31,84 @@ class Agreement:
         return self.chunk, self.edges, self.shares, self.witnesses
 
 
-def _create(node: Node, sender: Identity, artifact: Artifact, *args: object) -> Address:
-    data = artifact.encode_deployment(*args)
-    transaction = node.send(sender, None, data)
-    if not transaction.succeeded:
-        raise Reverted(f"deployment failed: {_why(node, artifact, sender, None, data)}")
-    return Address(from_hex(transaction.receipt["contractAddress"]))
-
-
-def _why(node: Node, artifact: Artifact, sender: Identity, to: Address | None, data: bytes) -> str:
-    """A receipt holds no reason, so repeat the call."""
-    call = {"from": to_hex(sender.address), "data": to_hex(data), "gas": hex(node.gas_limit)}
-    try:
-        node.request("eth_call", call | ({"to": to_hex(to)} if to else {}), "latest")
-    except RpcError as error:
-        return artifact.describe_revert(
-            from_hex(error.data) if isinstance(error.data, str) else b""
-        )
-    return "the state has changed since"
-
-
-class FederationContract:
-    """Anyone reads; a transaction takes the identity that sends it."""
-
+class FederationContract(Binding):
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
-        self.node, self.address = node, address
-        self.artifact = Artifact("Federation", artifacts)
+        super().__init__(node, address, Artifact("Federation", artifacts))
+        self._artifacts = artifacts
+        self._rosters: dict[bytes, Roster] = {}
 
     @classmethod
     def deploy(
         cls,
         node: Node,
         owner: Identity,
+        membership: Membership,
         *,
-        thresholds: Thresholds,
-        edges: Sequence[EdgeKeys],
-        clients: Sequence[tuple[Address, int]],
         rule: str,
-        deadlines: Deadlines,
         max_norm: int = DEFAULT_MAX_NORM,
         artifacts: Path = SHIPPED,
     ) -> "FederationContract":
-        """`rule` names a compiled `IRule`; `clients` pairs each account with its size."""
-        terms = (
-            *(thresholds.colluding, thresholds.faulty, thresholds.hostile),
-            *(deadlines.upload, deadlines.relay, deadlines.resolve),
-            max_norm,
-            _create(node, owner, Artifact(rule, artifacts)),
-        )
-        keys = [(edge.account, edge.sealing_key) for edge in edges]
-        address = _create(node, owner, Artifact("Federation", artifacts), terms, keys, clients)
+        """`rule` names a compiled `IRule`."""
+        counts = membership.thresholds
+        charter = (counts.colluding, counts.faulty, max_norm)
+        rule_address = create(node, owner, Artifact(rule, artifacts))
+        roster = RosterContract.deploy(node, owner, (*charter, rule_address), membership, artifacts)
+        address = create(node, owner, Artifact("Federation", artifacts), roster.address)
+        roster.serve(owner, address)
         return cls(node, address, artifacts)
 
     @cached_property
-    def roster(self) -> Roster:
-        terms, edges, clients = self._call("roster")
-        colluding, faulty, hostile, upload, relay, resolve, max_norm, _ = terms
-        return Roster(
-            self.node.chain_id,
-            self.address,
-            Thresholds(len(clients), hostile, len(edges), colluding, faulty),
-            Deadlines(upload, relay, resolve),
-            max_norm,
-            tuple(EdgeKeys(Address(from_hex(account)), key) for account, key in edges),
-            tuple(Address(from_hex(account)) for account, *_ in clients),
-        )
+    def registry(self) -> RosterContract:
+        """The owner's side: who is enrolled, and on what terms."""
+        address = Address(from_hex(self._call("ROSTER")[0]))
+        return RosterContract(self.node, address, self._artifacts)
 
     @cached_property
     def chunk_bytes(self) -> int:
         return int(self._call("CHUNK_BYTES")[0])
 
-    def standings(self) -> list[Standing]:
-        """Each client's record."""
-        return [Standing(*record) for _, _, *record in self._call("roster")[2]]
+    def model_bytes(self) -> int:
+        return int(self._call("modelBytes")[0])
 
     def status(self, block: int | None = None) -> Status:
-        return Status.decode(self._call("status", block=block)[0])
+        values = self._call("status", block=block)[0]
+        _, _, block, *_, seats, _, _, (_, seating, *_) = values
+        roster = self._rosters.get(seats)
+        if roster is None:
+            roster = self.registry.seated(self.address, seating, block)
+            # Or a reorganisation has come between the two calls.
+            if self._call("status", block=block)[0] != values:
+                raise ChainError("the chain changed while its roster was read")
+            self._rosters = {**dict(list(self._rosters.items())[-3:]), seats: roster}
+        return Status.decode(values, roster)
+
+    def confirmed(self, status: Status, confirmations: int) -> Status | None:
+        """The status that many blocks earlier; None if that is before the deployment."""
+        try:
+            return self.status(max(status.block - confirmations, 0)) if confirmations else status
+        except NoContract:
+            return None
+
+    def past(self, number: int) -> Status:
+        """The present status, but with the round, its phase and its roster those of `number`."""
+        _, _, *head, _ = self._call("status")[0]
+        round_ = self._call("getRound", number)[0]
+        roster = self.registry.seated(self.address, round_[1])
+        return Status.decode([number, round_[0], *head, round_], roster)
 
     def log(self, status: Status, *events: str) -> RoundLog:
         """The named events, or all, of the round that `status` describes, up to its block."""
-        return self._log(status.round, status.opened_block, hex(status.block), events)
+        names = [to_hex(self.artifact.topic(event)) for event in events] or None
+        topics = [names, to_hex(status.round.to_bytes(32, "big"))]
+        logs = self.node.logs(self.address, topics, status.opened_block, status.block)
+        return RoundLog(map(self.artifact.decode_log, logs))
 
     def round_log(self, number: int) -> RoundLog:
         """All events of any round so far."""
-        _, _, opened_block, *_ = self._call("getRound", number)[0]
-        return self._log(number, opened_block, "latest", ())
+        return self.log(self.past(number))
 
-    def publish_model(self, owner: Identity, model_hash: bytes) -> None:
-        self._transact(owner, "publishModel", model_hash)
+    def publish_model(self, owner: Identity, model: Model) -> None:
+        self._transact(owner, "publishModel", model.hash, len(model.data))
 
     def open_round(self, sender: Identity) -> None:
         self._transact(sender, "openRound")
@@ -150,27 +142,3 @@ class FederationContract:
 
     def advance(self, sender: Identity, number: int) -> None:
         self._transact(sender, "advance", number)
-
-    def _call(self, function: str, *args: object, block: int | None = None) -> tuple[Any, ...]:
-        data = self.artifact.encode_call(function, *args)
-        call = {"to": to_hex(self.address), "data": to_hex(data)}
-        result = self.node.request("eth_call", call, "latest" if block is None else hex(block))
-        if result == "0x":
-            raise ChainError(f"there is no contract at {to_hex(self.address)} on this chain")
-        return self.artifact.decode_result(function, from_hex(result))
-
-    def _transact(self, sender: Identity, function: str, *args: object) -> None:
-        data = self.artifact.encode_call(function, *args)
-        if not self.node.send(sender, self.address, data).succeeded:
-            reason = _why(self.node, self.artifact, sender, self.address, data)
-            raise Reverted(f"the contract refused {function}: {reason}")
-
-    def _log(self, number: int, first: int, last: str, events: Sequence[str]) -> RoundLog:
-        names = [to_hex(self.artifact.topic(event)) for event in events] or None
-        query = {
-            "address": to_hex(self.address),
-            "fromBlock": hex(first),
-            "toBlock": last,
-            "topics": [names, to_hex(number.to_bytes(32, "big"))],
-        }
-        return RoundLog(map(self.artifact.decode_log, self.node.request("eth_getLogs", query)))

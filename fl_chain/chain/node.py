@@ -1,10 +1,12 @@
 """JSON-RPC to one Ethereum node: requests, and signed transactions."""
 
 import json
+import re
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 import urllib3
 
@@ -14,6 +16,7 @@ from fl_chain.protocol.parameters import Address
 
 TRANSACTION_GAS_CAP = 2**24  # EIP-7825
 _TIMEOUT_SECONDS = 300
+_LOG_BLOCKS = 100_000
 
 
 class RpcError(ChainError):
@@ -21,7 +24,10 @@ class RpcError(ChainError):
 
     def __init__(self, method: str, error: dict[str, Any]) -> None:
         super().__init__(f"the node refused {method}: {error.get('message')}")
-        self.data = error.get("data")
+        data = error.get("data")
+        data = data.get("result", data.get("data")) if isinstance(data, dict) else data
+        self.data = from_hex(str(data)) if re.fullmatch("0x([0-9a-fA-F]{2})*", str(data)) else b""
+        self.reverted = bool(self.data) or "revert" in str(error.get("message")).lower()
 
 
 @dataclass(frozen=True)
@@ -54,14 +60,19 @@ def from_hex(text: str) -> bytes:
 
 class Node:
     """Speaks to the node directly: a round makes hundreds of small requests, and web3's layers
-    cost several times what the node spends on one."""
+    cost several times what the node spends on one. Its own `send` suits a development chain."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float = _TIMEOUT_SECONDS) -> None:
         if not url.startswith(("http://", "https://")):
             raise ChainError("the chain's RPC address must start with http:// or https://")
         self.url = url
         self.sent: list[Transaction] = []
-        self._pool = urllib3.PoolManager(retries=False, timeout=_TIMEOUT_SECONDS)
+        self._pool = urllib3.PoolManager(retries=False, timeout=timeout, maxsize=8)
+        self._page = _LOG_BLOCKS
+        # urllib3 would drop a user and a password that the address holds.
+        self._headers = urllib3.make_headers(
+            basic_auth=unquote(urllib3.util.parse_url(url).auth or "") or None
+        )
 
     def close(self) -> None:
         self._pool.clear()
@@ -69,14 +80,42 @@ class Node:
     def request(self, method: str, *params: object) -> Any:
         body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         try:
-            reply = json.loads(self._pool.request("POST", self.url, json=body).data)
-        except (urllib3.exceptions.HTTPError, ValueError) as error:
+            response = self._pool.request("POST", self.url, json=body, headers=self._headers)
+            reply = json.loads(response.data)
+            if "error" in reply:
+                raise RpcError(method, reply["error"])
+            return reply["result"]
+        except (urllib3.exceptions.HTTPError, ValueError, LookupError, TypeError, AttributeError):
             # The URL's path often holds an API key, so name the host alone.
             host = self.url.split("/")[2].rpartition("@")[2]
-            raise ChainError(f"no JSON-RPC answer from {host}: is the chain running?") from error
-        if "error" in reply:
-            raise RpcError(method, reply["error"])
-        return reply["result"]
+            raise ChainError(f"no JSON-RPC answer from {host}: is the chain running?") from None
+
+    def logs(
+        self, address: Address, topics: list[Any], first: int, last: int
+    ) -> list[dict[str, Any]]:
+        """In pages. Nodes limit the blocks or the results of a query, and each says so in its own
+        words, so any refusal halves the page."""
+        found: list[dict[str, Any]] = []
+        while first <= last:
+            end = min(first + self._page - 1, last)
+            query = {"fromBlock": hex(first), "toBlock": hex(end), "topics": topics}
+            try:
+                found += self.request("eth_getLogs", {"address": to_hex(address), **query})
+            except RpcError:
+                self._page = (end - first + 1) // 2
+                if self._page == 0:
+                    self._page = _LOG_BLOCKS
+                    raise
+            else:
+                first = end + 1
+        return [log for log in found if not log.get("removed")]
+
+    def balance(self, account: Address) -> int:
+        return int(self.request("eth_getBalance", to_hex(account), "latest"), 16)
+
+    def nonce(self, account: Address) -> int:
+        """Counts mined transactions only."""
+        return int(self.request("eth_getTransactionCount", to_hex(account), "latest"), 16)
 
     @cached_property
     def chain_id(self) -> int:
@@ -93,20 +132,14 @@ class Node:
         return int(self.request("eth_gasPrice"), 16)
 
     def send(self, sender: Identity, to: Address | None, data: bytes) -> Transaction:
+        fields = {"nonce": self.nonce(sender.address), "gas": self.gas_limit}
+        return self.send_raw(self.sign(sender, to, data, **fields, gasPrice=self.gas_price()))
+
+    def sign(self, sender: Identity, to: Address | None, data: bytes, **fields: int) -> bytes:
         from eth_account import Account  # slow to import, and clients never need it
 
-        nonce = self.request("eth_getTransactionCount", to_hex(sender.address), "latest")
-        fields = {
-            "chainId": self.chain_id,
-            "nonce": int(nonce, 16),
-            "gas": self.gas_limit,
-            "gasPrice": self.gas_price(),
-            "to": to or b"",
-            "data": data,
-        }
-        return self.send_raw(
-            Account.sign_transaction(fields, sender.signing_secret).raw_transaction
-        )
+        transaction = {"chainId": self.chain_id, "to": to or b"", "data": data, **fields}
+        return bytes(Account.sign_transaction(transaction, sender.signing_secret).raw_transaction)
 
     def send_raw(self, raw: bytes) -> Transaction:
         receipt = self.wait_for(self.request("eth_sendRawTransaction", to_hex(bytes(raw))))

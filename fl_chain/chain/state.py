@@ -1,7 +1,7 @@
 """The contract's state and a round's events, as Python values."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -41,8 +41,9 @@ def bitmap(indices: Iterable[int]) -> int:
 
 @dataclass(frozen=True)
 class Status:
-    """`IFederation.Status`, with its sets as lists of members."""
+    """`IFederation.Status`, with its sets as lists of members, and the round's roster."""
 
+    roster: Roster = field(repr=False)
     round: int
     phase: Phase
     block: int
@@ -52,6 +53,8 @@ class Status:
     records: bytes
     seal: bytes
     weights_hash: bytes
+    next_seating: int
+    models: int
     opened_at: int
     opened_block: int
     sealed_at: int
@@ -64,40 +67,39 @@ class Status:
     named: tuple[int, ...]
 
     @classmethod
-    def decode(cls, values: Sequence[Any]) -> "Status":
-        number, phase, *head, round_ = values
-        _, opened_at, opened_block, sealed_at, resolved, _, _, *sets = round_
-        times = (opened_at, opened_block, sealed_at)
-        fields: list[Any] = [number, Phase(phase), *head, *times, *map(members, [resolved, *sets])]
+    def decode(cls, values: Sequence[Any], roster: Roster) -> "Status":
+        number, phase, *head, _, next_seating, models, round_ = values
+        _, _, opened_at, opened_block, sealed_at, resolved, _, _, *sets = round_
+        fields: list[Any] = [roster, number, Phase(phase), *head, next_seating, models]
+        fields += [opened_at, opened_block, sealed_at, *map(members, [resolved, *sets])]
         return cls(*fields)
 
-    def invitation(self, roster: Roster) -> Invitation:
-        return Invitation(roster, self.round, self.model_hash, self.opened_at)
+    @property
+    def invitation(self) -> Invitation:
+        return Invitation(self.roster, self.round, self.model_hash, self.opened_at)
 
-    def deadlines(self, roster: Roster) -> list[int]:
+    @property
+    def finished(self) -> bool:
+        """No round runs, and none may open until the owner asks for more models."""
+        return not self.phase.running and self.commits >= self.models
+
+    @property
+    def deadlines(self) -> list[int]:
         """The times after which parties in this phase stop waiting; the last one ends it."""
-        invitation = self.invitation(roster)
+        invitation = self.invitation
         match self.phase:
             case Phase.RECORDING:
                 return [invitation.upload_by, invitation.record_by]
             case Phase.ATTESTING:
                 return [invitation.record_by, invitation.attest_by]
             case Phase.RESOLVING | Phase.FILTERING:
-                return [self.sealed_at + roster.deadlines.resolve]
+                return [self.sealed_at + self.roster.deadlines.resolve]
         return []
 
 
 @dataclass(frozen=True)
-class Standing:
-    """In how many rounds a client was flagged, and rejected."""
-
-    flagged: int
-    rejected: int
-
-
-@dataclass(frozen=True)
 class Weights:
-    """The integer weights of a round, one for every enrolled client."""
+    """The integer weights of a round, one for each of its clients."""
 
     hash: bytes
     integers: tuple[int, ...]
@@ -174,7 +176,7 @@ class RoundLog:
         return next((str(args["reason"]) for args in self.args("RoundAborted")), None)
 
     def distances(self, clients: int) -> Floats:
-        """Between the updates of all enrolled `clients`; NaN for the absent and the rejected."""
+        """Between the updates of all the round's `clients`; NaN for the absent and the rejected."""
         cohort, norms, positions = self.cohort, self.norms, self.measurements.accepted()
         accepted = np.array([cohort[position] for position in positions], np.intp)
         matrix = np.full((clients, clients), np.nan)

@@ -1,29 +1,17 @@
 """The `fl-chain` command. Commands import what they need when run, so that `--help` is quick."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fl_chain.errors import FlChainError
+from fl_chain.cli import owner, parties, simulation
+from fl_chain.cli.common import commands, one_line_errors
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-
-@contextmanager
-def one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except (FlChainError, OSError) as error:
-        sys.exit(f"error: {' '.join(str(error).splitlines())}")
+app = commands("Federated learning that is private, poison-proof and auditable at once.")
+app.add_typer(simulation.app)
+app.add_typer(parties.app)
+app.command()(owner.deploy)
+app.add_typer(owner.app, name="owner")
 
 
 def _show_version(wanted: bool) -> None:
@@ -40,115 +28,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Federated learning that is private, poison-proof and auditable at once."""
-
-
-SettingsFile = Annotated[
-    Path | None, typer.Argument(metavar="[RUN.TOML]", help="Settings; all have defaults.")
-]
-Assignments = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Overrides one setting; may be repeated."),
-]
-Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Where results go; by default under runs/.")
-]
-Jobs = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Runs side by side; by default, one a core.")
-]
-
-
-@app.command()
-def simulate(
-    settings_file: SettingsFile = None,
-    assignments: Assignments = None,
-    out: Out = None,
-    rpc: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="Your own Anvil or Ganache, in place of a private one."),
-    ] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in DIR, or the latest in runs/.")
-    ] = False,
-) -> None:
-    """Train a model through real shares and a real contract.
-
-    \b
-    Settings: clients, edges, colluding_edges, faulty_edges, hostile_clients,
-    confirmations, rule, private, rounds, seed, model, task,
-    train.optimiser, train.rate, train.momentum, train.weight_decay,
-    train.batch, train.epochs, train.steps, train.loss, train.function,
-    train.device, data.source, data.split, data.label, data.test,
-    data.holdout, data.ignore, data.categorical, data.decimal,
-    data.image_size, data.schema, flower.client, flower.config.NAME,
-    attack.name, attack.fraction, attack.samples.
-
-    \b
-    Examples:
-      fl-chain simulate --set attack.name=label-flip --set rounds=10
-      fl-chain simulate --set data.source=patients.csv --set data.label=outcome
-    """
-    from fl_chain.simulation import keys, run_paths
-    from fl_chain.simulation.settings import Settings
-
-    folder = out or (run_paths.latest_path() if resume else run_paths.fresh_path())
-    stored = run_paths.stored_settings(folder) if resume else {}
-    settings = Settings.of(stored, *keys.layers(settings_file, assignments or []))
-
-    from fl_chain.simulation.training_run import Options, simulate_from
-
-    simulate_from(settings, Options(folder, rpc=rpc, resume=resume))
-
-
-@app.command()
-def sweep(
-    settings_file: SettingsFile = None,
-    grid: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=A,B,…", help="A setting and its values; may be repeated."),
-    ] = None,
-    seeds: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Repeats each run with seeds 0 to N−1.")
-    ] = None,
-    assignments: Assignments = None,
-    out: Out = None,
-    jobs: Jobs = None,
-) -> None:
-    """Run a grid over any settings, to a CSV and a heat map.
-
-    Runs are in plaintext unless private=true. Given the same --out again, it plays only the runs
-    that are missing.
-
-    \b
-    Example: fl-chain sweep --grid attack.name=all --grid rule=spectral,median
-    """
-    from fl_chain.simulation import keys, sweep
-    from fl_chain.simulation.run_paths import fresh_path
-
-    axes, folder = sweep.parse_grid(grid or [], seeds), out or fresh_path()
-    print(sweep.sweep(keys.layers(settings_file, assignments or []), axes, folder, jobs))
-    print(f"saved in {folder}")
-
-
-@app.command()
-def reproduce(
-    paper: Annotated[str, typer.Argument(metavar="NAME", help="chen or fang")],
-    assignments: Assignments = None,
-    out: Out = None,
-    jobs: Jobs = None,
-) -> None:
-    """Redo a source paper's tables and figures, with our assumptions.
-
-    Given the same --out again, it plays only the training runs that are missing.
-    """
-    from fl_chain.papers import find_paper
-    from fl_chain.simulation.keys import layers
-    from fl_chain.simulation.run_paths import fresh_path
-
-    folder = out or fresh_path()
-    report = find_paper(paper)(layers(None, assignments or []), folder, jobs)
-    (folder / "report.md").write_text(report + "\n", "utf-8")
-    print(f"{report}\n\nsaved in {folder}")
+    pass
 
 
 def main() -> None:

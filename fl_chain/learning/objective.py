@@ -1,7 +1,7 @@
 """What a model is trained for, and how well it does."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from math import isfinite
 
 import numpy as np
@@ -22,6 +22,10 @@ class Scores:
     auc: float | None = None
     r2: float | None = None
     loss: float | None = None
+
+    def shown(self) -> list[str]:
+        forms = ("accuracy {:.2%}", "AUC {:.4f}", "R2 {:.4f}", "loss {:.4f}")
+        return [f.format(v) for f, v in zip(forms, astuple(self), strict=True) if v is not None]
 
 
 @dataclass(frozen=True)

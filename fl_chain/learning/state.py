@@ -1,6 +1,6 @@
 """Between a torch module and the committed model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -13,7 +13,11 @@ from fl_chain.protocol.model import BFLOAT16, Layout, Model, Tensors, is_float
 
 def tensors_of(module: nn.Module) -> Tensors:
     """On the CPU, these share the module's memory."""
-    return {name: _to_numpy(name, tensor) for name, tensor in module.state_dict().items()}
+    return arrays_of(module.state_dict())
+
+
+def arrays_of(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[np.generic]]:
+    return {name: _to_numpy(name, tensor) for name, tensor in tensors.items()}
 
 
 def load(module: nn.Module, tensors: Tensors) -> None:

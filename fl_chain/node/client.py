@@ -5,83 +5,110 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fl_chain.chain.contract import FederationContract
-from fl_chain.chain.state import Phase
+from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, UnusableUpdate
+from fl_chain.node.shelves import MemoryShelf, Shelf
 from fl_chain.node.transport import Submit, Transport, fetch_model
 from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import Identity, receipt_digest, signed_by
 from fl_chain.protocol.messages import Receipt, Upload
 from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import Roster
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.protocol.upload import Invitation, deal
 from fl_chain.sharing.field import embed
 
 
 class Client:
+    """`upload` is the last one that it signed. Each method works on the `status` that it is given,
+    or else asks the chain."""
+
     def __init__(
-        self, identity: Identity, contract: FederationContract, transport: Transport
+        self,
+        identity: Identity,
+        contract: FederationContract,
+        transport: Transport,
+        shelf: Shelf[Upload] | None = None,
     ) -> None:
         self.identity, self.contract, self.transport = identity, contract, transport
-        self.roster = contract.roster
-        self.index = self.roster.clients.index(identity.address)
-        self.upload: Upload | None = None
+        self._shelf = shelf or MemoryShelf()
+        self.upload = next(map(self._shelf.get, reversed(self._shelf.listed())), None)
         self._model_hash, self._dimension = b"", 0
-        # Each client starts with another edge, which spreads the load.
-        count = len(self.roster.edges)
-        self._edges = [(self.index + offset) % count for offset in range(count)]
 
-    def fetch_model(self) -> Model:
+    def fetch_model(self, status: Status | None = None) -> Model:
         """The model that the chain committed: the only one to train on."""
-        model = fetch_model(self.transport, self._edges, self.contract.status().model_hash)
+        status = status or self.contract.status()
+        link = self.transport.among(status.roster)
+        model = fetch_model(link, self._edges(status.roster), status.model_hash)
         self._model_hash, self._dimension = model.hash, model.dimension
         return model
 
-    def submit(self, update: NDArray[Any]) -> Upload:
+    def has_signed(self, number: int) -> bool:
+        return self.upload is not None and self.upload.round >= number
+
+    def submit(self, update: NDArray[Any], status: Status | None = None) -> Upload:
         """Shares an update of the fetched model. Called again in the same round, it resends the
         first upload: a client signs one manifest a round."""
-        status = self.contract.status()
+        status = status or self.contract.status()
         if status.phase != Phase.RECORDING:
             raise Refusal(f"no round is taking uploads: the phase is {status.phase.name.lower()}")
         if status.model_hash != self._model_hash:
             raise Refusal("the update is not of the committed model: fetch that and train again")
         if update.shape != (self._dimension,):
             raise UnusableUpdate(f"the update has shape {update.shape}, not ({self._dimension},)")
-        if self.upload is None or self.upload.round != status.round:
-            self.upload = self._deal(status.invitation(self.roster), update, status.now)
-        self._deliver(self.upload)
+        index = status.roster.client_of(self.identity.address)
+        if index is None:
+            raise Refusal(f"this client is not invited to round {status.round}")
+        if not self.has_signed(status.round):
+            upload = self._deal(status.invitation, index, update, status.now)
+            self.upload = self._shelf.keep((status.round, "signed"), upload)
+            for key in self._shelf.listed()[:-1]:
+                self._shelf.drop(key)
+        return self.resend(status)
+
+    def resend(self, status: Status) -> Upload:
+        if self.upload is None or self.upload.round > status.round:
+            raise Refusal(f"a reorganisation brought round {status.round} back: it signs no second")
+        self._deliver(status.roster, self.upload)
         return self.upload
 
-    def _deal(self, invitation: Invitation, update: NDArray[Any], now: int) -> Upload:
-        encoded = encode(update, self.roster.max_norm)
-        context = self.roster.context(invitation.round, self.index)
+    def _deal(self, invitation: Invitation, index: int, update: NDArray[Any], now: int) -> Upload:
+        roster = invitation.roster
+        encoded = encode(update, roster.max_norm)
         return deal(
             invitation,
-            self.index,
+            index,
             self.identity,
             norm=encoded.norm,
             direction=embed(encoded.direction),
-            seeds=Seeds.draw(context, self.roster.thresholds.coalitions),
+            seeds=Seeds.draw(roster.context(invitation.round, index), roster.thresholds.coalitions),
             timestamp=now,
         )
 
-    def _deliver(self, upload: Upload) -> None:
+    def _deliver(self, roster: Roster, upload: Upload) -> None:
         """One of e + 1 receipts is an honest edge's, which sees the upload through."""
-        needed = self.roster.thresholds.faulty + 1
-        signed = receipt_digest(self.roster, upload.round, self.index, upload.manifest_hash)
+        needed, link = roster.thresholds.faulty + 1, self.transport.among(roster)
+        signed = receipt_digest(roster, upload.round, upload.client, upload.manifest_hash)
         promised: set[int] = set()
         failures = []
-        for edge in self._edges:
+        for edge in link.quickest_first(self._edges(roster)):
             try:
-                receipts = self.transport.send(edge, Submit(upload))
+                receipts = link.send(edge, Submit(upload))
             except Refusal as refusal:
                 failures.append(f"; edge {edge}: {refusal}")
                 continue
-            promised.update(r.edge for r in receipts if self._is_genuine(r, signed))
+            promised.update(r.edge for r in receipts if _is_genuine(roster, r, signed))
             if len(promised) >= needed:
                 return
         raise Refusal(f"the upload got {len(promised)} of {needed} receipts{''.join(failures)}")
 
-    def _is_genuine(self, receipt: Receipt, signed: bytes) -> bool:
-        if receipt.edge not in self._edges:
-            return False
-        return signed_by(self.roster.edges[receipt.edge].account, signed, receipt.signature)
+    def _edges(self, roster: Roster) -> list[int]:
+        """Each client starts with another edge, which spreads the load."""
+        first, count = roster.client_of(self.identity.address) or 0, len(roster.edges)
+        return [(first + offset) % count for offset in range(count)]
+
+
+def _is_genuine(roster: Roster, receipt: Receipt, signed: bytes) -> bool:
+    if receipt.edge not in range(len(roster.edges)):
+        return False
+    return signed_by(roster.edges[receipt.edge].account, signed, receipt.signature)

@@ -1,28 +1,30 @@
-"""An edge: answers requests, and takes whatever step the chain's state calls for."""
+"""An edge: takes whatever step the chain's state calls for."""
 
 import logging
-from pathlib import Path
-from typing import cast
+from collections.abc import Hashable
 
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, Reverted
-from fl_chain.node import transport as requests
-from fl_chain.node.inbox import Inbox
+from fl_chain.node.desk import Desk
 from fl_chain.node.journal import Journal
 from fl_chain.node.opening import Opening
 from fl_chain.node.referee import Referee
-from fl_chain.node.transport import Answer, Request, Transport, fetch_model
+from fl_chain.node.schedule import InTurn
+from fl_chain.node.shelves import Memory
+from fl_chain.node.transport import Transport, fetch_model
 from fl_chain.protocol.identity import Identity, domain_separator, hash_words
-from fl_chain.protocol.messages import Receipt, Upload, write_words
-from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.messages import write_words
+from fl_chain.protocol.rules import meets_floor
 from fl_chain.protocol.shares import Holding, measure, share_of_sum
 
 logger = logging.getLogger(__name__)
 
+_KEPT_MODELS = 4
+_LONGEST_TURN = 30
 
-class Edge:
+
+class Edge(Desk):
     """`confirmations` is how many blocks must follow a seal, or weights, before it acts on them."""
 
     def __init__(
@@ -30,128 +32,107 @@ class Edge:
         identity: Identity,
         contract: FederationContract,
         transport: Transport,
-        folder: Path,
+        memory: Memory | None = None,
         confirmations: int = 0,
+        schedule: InTurn | None = None,
     ) -> None:
-        self.identity, self.contract, self.transport = identity, contract, transport
-        self.roster = contract.roster
-        self._accounts = [edge.account for edge in self.roster.edges]
-        self.index = self._accounts.index(identity.address)
-        self.opening: Opening | None = None
-        self._peers = [edge for edge in range(len(self._accounts)) if edge != self.index]
-        self._confirmations = confirmations
-        self._journal = Journal(folder, self.roster)
+        super().__init__(identity, contract, transport, memory or Memory())
+        self.awaiting_blocks = False
+        self._confirmations, self._schedule = confirmations, schedule or InTurn()
+        self._journal = Journal(self.memory.claims)
         self._referee = Referee(identity, contract)
-        self._models: dict[bytes, Model] = {}
-        self._inbox: Inbox | None = None
-        self._now = 0
-        self._checked_seal = b""
-
-    def keep_model(self, model: Model) -> None:
-        """Takes the owner's first model. It is served only by its hash, so a wrong one is inert."""
-        self._models[model.hash] = model
+        self._checked = (0, b"")
 
     def step(self) -> bool:
         """Does one thing that is due, if it can. False means that it must wait for others."""
-        status = self.contract.status()
-        for work in (self._play, self._enforce_deadline):
+        status, self.awaiting_blocks = self._look(), False
+        for work in (self._catch_up, self._name_liars, self._play, self._enforce_deadline):
             try:
                 if work(status):
                     return True
             except (Refusal, Reverted) as obstacle:
                 # Mostly a peer that is behind, or one that got there first.
-                logger.info("edge %d, round %d: %s", self.index, status.round, obstacle)
+                logger.info("round %d: %s", status.round, obstacle)
         return False
 
-    def handle(self, caller: Address, request: Request[Answer]) -> Answer:
-        if caller in self._accounts:
-            return cast(Answer, self._answer_peer(self._accounts.index(caller), request))
-        if caller in self.roster.clients:
-            return cast(Answer, self._answer_member(request))
-        raise Refusal("the caller is not enrolled")
+    def tidy(self) -> None:
+        """Deletes the uploads, and with them the seeds, of all but the last two confirmed rounds;
+        and of those too, once the federation has stopped."""
+        status, uploads = self.status, self.memory.uploads
+        if status.round - 1 + 2 * status.finished <= self._journal.horizon:
+            return
+        if (confirmed := self.confirmed(status)) is None:
+            return
+        horizon = confirmed.round - 1 + 2 * confirmed.finished
+        if horizon <= self._journal.horizon:
+            return
+        with self._lock:
+            if self._inbox and self._inbox.invitation.round < horizon:
+                self._inbox = self.opening = self._model = None
+            # Before the note of it: on a full disk, this is what makes room.
+            for key in uploads.listed():
+                if key[0] < horizon:
+                    uploads.drop(key)
+            for key in self.memory.models.listed()[:-_KEPT_MODELS]:
+                if key[1] not in (status.model_hash.hex(), confirmed.model_hash.hex()):
+                    self.memory.models.drop(key)
+            self._journal.forget_before(horizon)
 
-    def _answer_member(self, request: Request[Answer]) -> object:
-        match request:
-            case requests.GetModel(model_hash):
-                if model_hash not in self._models:
-                    raise Refusal("this edge does not hold that model")
-                return self._models[model_hash].data
-            case requests.Submit(upload):
-                inbox = self._inbox_of(upload.round)
-                if self._now > inbox.invitation.upload_by:
-                    raise Refusal("the deadline for uploads has passed")
-                return self._take(upload) + inbox.relay(upload, self.roster.thresholds.faulty)
-        raise Refusal(f"only edges may send {type(request).__name__}")
+    def confirmed(self, status: Status) -> Status | None:
+        return self.contract.confirmed(status, self._confirmations)
 
-    def _answer_peer(self, peer: int, request: Request[Answer]) -> object:
-        match request:
-            case requests.Offer(number, manifest_hashes):
-                return manifest_hashes.keys() - self._inbox_of(number).held.keys()
-            case requests.Relay(upload):
-                return self._take(upload)
-            case requests.GetUpload(number, client):
-                return self._inbox_of(number).upload(client)
-            case requests.GetSeeds(number, client, coalitions):
-                return self._inbox_of(number).seal_seeds(client, coalitions, peer)
-            case requests.GetShareOfSum(number, weights_hash):
-                if self.opening is None or self.opening.round != number:
-                    raise Refusal(f"this edge has no open sum of round {number}")
-                if self.opening.weights.hash != weights_hash:
-                    raise Refusal("an edge opens one sum a round, and this one opened another")
-                return write_words(self.opening.shares[self.index])
-        return self._answer_member(request)
+    def has_turn(self, status: Status, chore: Hashable) -> bool:
+        """Any edge may do a chore, so each waits its turn: otherwise all would pay for it."""
+        roster = status.roster
+        place = ((self.index or 0) - status.round) % len(roster.edges)
+        turn = min(roster.deadlines.relay / (2 * len(roster.edges)), _LONGEST_TURN)
+        return self._schedule.may_begin((status.round, status.opened_at, chore), place * turn)
 
-    def _take(self, upload: Upload) -> list[Receipt]:
-        inbox = self._inbox_of(upload.round)
-        inbox.accept(upload)
-        return [inbox.receipt(upload)] if self._now <= inbox.invitation.upload_by else []
+    def _catch_up(self, status: Status) -> bool:
+        if not any(status.model_hash) or self.stored_model(status.model_hash):
+            return False
+        peers = [edge for edge in range(len(status.roster.edges)) if edge != self.index]
+        self.keep_model(fetch_model(self.transport.among(status.roster), peers, status.model_hash))
+        return True
 
-    def _inbox_of(self, number: int) -> Inbox:
-        if self._inbox is None or self._inbox.invitation.round < number:
-            self._follow(self.contract.status())
-        if self._inbox is None or self._inbox.invitation.round != number:
-            raise Refusal(f"round {number} is not the current round")
-        return self._inbox
-
-    def _follow(self, status: Status) -> None:
-        """Catches up with the committed model, and drops all else of rounds that are over."""
-        self._now = status.now
-        if status.model_hash not in self._models:
-            self.keep_model(fetch_model(self.transport, self._peers, status.model_hash))
-        invitation = status.invitation(self.roster)
-        if status.phase.running and (self._inbox is None or self._inbox.invitation != invitation):
-            model = self._models[status.model_hash]
-            self._models, self.opening = {model.hash: model}, None
-            self._inbox = Inbox(
-                invitation, model.dimension, self.index, self.identity, self.transport
-            )
+    def _name_liars(self, status: Status) -> bool:
+        """Once a round's posts are final. A liar may open the next round at once to escape that."""
+        number = status.round - (status.phase < Phase.OPENING)
+        checked = (number, status.seal if number == status.round else self._checked[1])
+        if number < 1 or checked == self._checked or self.index is None:
+            return False
+        posted = status if number == status.round else self.contract.past(number)
+        if accusation := self._referee.find_liar(posted):
+            if not self.has_turn(posted, ("name", accusation[1])):
+                return False
+            self.contract.challenge(self.identity, number, *accusation)
+            return True
+        self._checked = checked
+        return False
 
     def _play(self, status: Status) -> bool:
-        self._follow(status)
-        if status.phase >= Phase.OPENING and self._checked_seal != status.seal:
-            # The posts are final by now.
-            if self._referee.challenge(status):
-                return True
-            self._checked_seal = status.seal
+        if not status.phase.running or self.index is None:
+            return False
+        inbox = self._inbox_of(status.round)
         match status.phase:
             case Phase.RECORDING:
-                return self._inbox_of(status.round).spread() or self._record(status)
+                return inbox.spread(self._schedule) or self._record(status)
             case Phase.ATTESTING:
-                return self._inbox_of(status.round).spread() or self._attest(status)
+                return inbox.spread(self._schedule) or self._attest(status)
             case Phase.RESOLVING:
-                return self._post(status) or self._referee.resolve(status)
+                return self._post(status) or self._resolve(status)
             case Phase.FILTERING:
-                return self._referee.filter(status)
-            case Phase.OPENING:
-                return self._open(status) or self._vote(status)
-        return False
+                return self.has_turn(status, "filter") and self._referee.filter(status)
+        return self._open(status) or self._vote(status)
 
     def _record(self, status: Status) -> bool:
         """In one batch: when that completes the round, or when no more uploads can come."""
         inbox = self._inbox_of(status.round)
-        missing = sorted(inbox.held.keys() - set(status.recorded))
-        completes = len(missing) + len(status.recorded) == len(self.roster.clients)
+        missing = sorted(set(inbox.held) - set(status.recorded))
+        completes = len(missing) + len(status.recorded) == len(status.roster.clients)
         if not missing or not (completes or status.now > inbox.invitation.upload_by):
+            return False
+        if not self.has_turn(status, "record"):
             return False
         self.contract.record(self.identity, status.round, [inbox.upload(c) for c in missing])
         return True
@@ -169,56 +150,69 @@ class Edge:
         return True
 
     def _post(self, status: Status) -> bool:
-        if self.index in status.posted or self._confirmed(status).seal != status.seal:
+        if self.index in status.posted or not self._is_confirmed(status, "seal"):
             return False
-        shares = measure(self.index, self._cohort(status), status.seal)
+        shares = measure(self._inbox_of(status.round).edge, self._cohort(status), status.seal)
         self.contract.post(self.identity, status, shares.pack())
         return True
 
+    def _resolve(self, status: Status) -> bool:
+        agreement = self._referee.next_agreement(status)
+        if agreement is None or not self.has_turn(status, "resolve"):
+            return False
+        self.contract.resolve(self.identity, status.round, agreement)
+        return True
+
     def _open(self, status: Status) -> bool:
+        """Also after its vote: a restarted edge must still give its share to the others."""
         if self.opening is not None and self.opening.weights.hash == status.weights_hash:
             return False
-        if (
-            self.index in status.voted
-            or self._confirmed(status).weights_hash != status.weights_hash
-        ):
+        if not self._is_confirmed(status, "weights_hash"):
             return False
         weights = self.contract.log(status, "WeightsFixed").weights
         if weights is None or weights.hash != status.weights_hash:
             raise Refusal("the chain changed while its weights were read")
-        cohort = self._cohort(status)
+        chosen = [weights.integers[client] for client in status.cohort]
+        # The contract sees to this; but the owner deploys that, and a node reports it.
+        if not meets_floor(chosen, status.roster.thresholds.hostile):
+            raise Refusal("the weights miss the crowd floor, so their sum stays closed")
         claimed = self._journal.claim(status.round, weights.hash)
         if claimed != weights.hash:
+            if self.index in status.voted:
+                return False
             self.contract.report_stale_opening(self.identity, status.round, claimed)
             return True
-        share = share_of_sum(self.index, cohort, [weights.integers[c] for c in status.cohort])
-        self.opening = Opening(status.round, weights, {self.index: share})
+        edge = self._inbox_of(status.round).edge
+        share = write_words(share_of_sum(edge, self._cohort(status), chosen))
+        self.opening = Opening(status.round, weights, {edge: share})
         return True
 
     def _vote(self, status: Status) -> bool:
-        opening = self.opening
+        opening, model = self.opening, self._model
         if self.index in status.voted or not opening or opening.weights.hash != status.weights_hash:
             return False
-        model = self._models[status.model_hash]
-        outcome = opening.gather(self.transport, self.roster.thresholds, model)
-        if outcome is None:
+        link, thresholds = self.transport.among(status.roster), status.roster.thresholds
+        outcome = model and opening.gather(link, self._schedule, thresholds, model)
+        if not outcome:
             return False
-        self.keep_model(outcome.model)
+        self.keep_model(outcome.model)  # on the disk before the vote, so no commit is ever lost
         self.contract.vote(self.identity, status, outcome.model.hash)
         return True
 
     def _enforce_deadline(self, status: Status) -> bool:
         if status.phase not in (Phase.ATTESTING, Phase.RESOLVING, Phase.FILTERING):
             return False
-        if status.now <= status.deadlines(self.roster)[-1]:
+        if status.now <= status.deadlines[-1] or self.index is None:
+            return False
+        if not self.has_turn(status, ("advance", status.phase)):
             return False
         self.contract.advance(self.identity, status.round)
         return True
 
-    def _confirmed(self, status: Status) -> Status:
-        if self._confirmations == 0:
-            return status
-        return self.contract.status(max(status.block - self._confirmations, status.opened_block))
+    def _is_confirmed(self, status: Status, fact: str) -> bool:
+        confirmed = self.confirmed(status)
+        self.awaiting_blocks = getattr(confirmed, fact, None) != getattr(status, fact)
+        return not self.awaiting_blocks
 
     def _cohort(self, status: Status) -> list[Holding]:
         recorded = self._recorded(status)
@@ -228,7 +222,7 @@ class Edge:
         """Checked against the contract's running hash: shares of another branch's uploads would
         get this edge named."""
         log = self.contract.log(status, "ManifestRecorded")
-        domain = domain_separator(self.roster.chain_id, self.roster.contract)
+        domain = domain_separator(status.roster.chain_id, status.roster.contract)
         records = hash_words(domain, status.round, status.model_hash)
         for entry in log.args("ManifestRecorded"):
             records = hash_words(records, entry["client"], entry["norm"], entry["manifestHash"])

@@ -1,22 +1,32 @@
 """An edge's durable memory of the sums that it opened."""
 
-from pathlib import Path
+from fl_chain.node.shelves import Shelf
+from fl_chain.sharing.blobs import Blob
 
-from fl_chain.files import write_durably
-from fl_chain.protocol.parameters import Roster
+# What a forgotten round counts as having opened: no weights hash to this.
+FORGOTTEN = b"\xff" * 32
 
 
 class Journal:
-    """A file for each round, holding the hash of the weights whose sum was opened."""
+    """For each recent round, the hash of the weights whose sum was opened. No round before the
+    horizon is ever opened, so those can be forgotten."""
 
-    def __init__(self, folder: Path, roster: Roster) -> None:
-        self._folder = folder / f"openings-v1-{roster.chain_id}-{roster.contract.hex()}"
-        self._folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, shelf: Shelf[Blob]) -> None:
+        self._shelf = shelf
+        self.horizon = max((n for n, name in shelf.listed() if name == "horizon"), default=0)
 
-    def claim(self, round_number: int, weights_hash: bytes) -> bytes:
+    def claim(self, number: int, weights_hash: bytes) -> bytes:
         """The weights whose sum may be opened in this round: the first ever claimed. That is on
         the disk before this returns."""
-        path = self._folder / str(round_number)
-        if not path.exists():
-            write_durably(path, weights_hash)
-        return path.read_bytes()
+        if number < self.horizon:
+            return FORGOTTEN
+        if (key := (number, "weights")) not in self._shelf.listed():
+            self._shelf.keep(key, weights_hash)
+        return bytes(self._shelf.get(key)[:])
+
+    def forget_before(self, number: int) -> None:
+        self._shelf.keep((number, "horizon"), b"")
+        self.horizon = number
+        for key in self._shelf.listed():
+            if key[0] < number:
+                self._shelf.drop(key)

@@ -11,18 +11,14 @@ from fl_chain.sharing.shamir import find_agreement, lies_on
 
 
 class Referee:
-    """Each method sends at most one transaction, and says whether it did."""
-
     def __init__(self, identity: Identity, contract: FederationContract) -> None:
         self._identity, self._contract = identity, contract
-        self._thresholds = contract.roster.thresholds
 
-    def resolve(self, status: Status) -> bool:
-        for agreement, _ in self._agreements(status):
-            if agreement.chunk not in status.resolved:
-                self._contract.resolve(self._identity, status.round, agreement)
-                return True
-        return False
+    def next_agreement(self, status: Status) -> Agreement | None:
+        """On a chunk that is not resolved yet."""
+        return next(
+            (a for a, _ in self._agreements(status) if a.chunk not in status.resolved), None
+        )
 
     def filter(self, status: Status) -> bool:
         log = self._contract.log(status, "DistancesReconstructed", "FilterPaused")
@@ -31,18 +27,17 @@ class Referee:
         self._contract.filter(self._identity, status.round, log.packed_measurements, state)
         return True
 
-    def challenge(self, status: Status) -> bool:
-        """Names an edge whose post is wrong."""
+    def find_liar(self, status: Status) -> tuple[Agreement, int] | None:
+        """An edge whose post is wrong and who is not named yet, and the proof of it."""
         for agreement, posts in self._agreements(status):
             for edge in posts.keys() - {*agreement.edges, *agreement.witnesses, *status.named}:
                 if not lies_on(posts, agreement.edges, edge):
-                    self._contract.challenge(self._identity, status.round, agreement, edge)
-                    return True
-        return False
+                    return agreement, edge
+        return None
 
     def _agreements(self, status: Status) -> Iterator[tuple[Agreement, dict[int, Words]]]:
         """For each chunk on which enough posts agree: those, and all posts."""
-        degree, liars = 2 * self._thresholds.colluding, self._thresholds.faulty
+        degree, liars = 2 * status.roster.thresholds.colluding, status.roster.thresholds.faulty
         if len(status.posted) <= degree + liars:
             return
         posted = self._contract.log(status, "SharesPosted").posts

@@ -1,25 +1,35 @@
 """The requests that an edge answers, and the way that they reach it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, Self, TypeVar
 
 from fl_chain.errors import Refusal
 from fl_chain.protocol.messages import Receipt, Upload
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.parameters import Address, Roster
+from fl_chain.sharing.blobs import Blob
 from fl_chain.sharing.shamir import Coalition
 
 Answer = TypeVar("Answer")
 
 
 class Request(Generic[Answer]):
-    """Clients may send `GetModel` and `Submit`; the others are for edges."""
+    """Any member may send `GetModel`, a client `Submit`, and the owner `PutModel`; the others are
+    for the round's edges."""
 
 
 @dataclass(frozen=True)
-class GetModel(Request[bytes]):
+class GetModel(Request[Blob]):
     model_hash: bytes
+
+
+@dataclass(frozen=True)
+class PutModel(Request[None]):
+    """The first model, which the chain has committed already."""
+
+    model_hash: bytes
+    data: Blob = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ class GetSeeds(Request[bytes]):
 
 
 @dataclass(frozen=True)
-class GetShareOfSum(Request[bytes]):
+class GetShareOfSum(Request[Blob]):
     round: int
     weights_hash: bytes
 
@@ -69,8 +79,14 @@ class Transport(Protocol):
     """One party's way to the edges. It must tell an edge, truly, who is calling, and keep what is
     said from anyone else. It need not vouch for answers: every party checks what it gets."""
 
+    def among(self, roster: Roster) -> "Transport":
+        """The way to the edges of this roster, by their places in it."""
+
     def send(self, edge: int, request: Request[Answer]) -> Answer:
         """Raises `Refusal` if the edge refuses or cannot be reached."""
+
+    def quickest_first(self, edges: Iterable[int]) -> list[int]:
+        """Edges that have been slow or silent come last; the others keep their order."""
 
 
 class Service(Protocol):
@@ -79,21 +95,27 @@ class Service(Protocol):
 
 @dataclass(frozen=True)
 class MemoryTransport:
-    """Calls edges that live in this process."""
+    """Calls edges that live in this process, and that never change places."""
 
     caller: Address
     find_edge: Callable[[int], Service]
 
+    def among(self, roster: Roster) -> Self:
+        return self
+
     def send(self, edge: int, request: Request[Answer]) -> Answer:
         return self.find_edge(edge).handle(self.caller, request)
+
+    def quickest_first(self, edges: Iterable[int]) -> list[int]:
+        return list(edges)
 
 
 def fetch_model(transport: Transport, edges: Iterable[int], model_hash: bytes) -> Model:
     """The model with this hash, from the first edge that has it."""
     failures = []
-    for edge in edges:
+    for edge in transport.quickest_first(edges):
         try:
-            model = Model(transport.send(edge, GetModel(model_hash)))
+            model = Model(bytes(transport.send(edge, GetModel(model_hash))[:]))
         except Refusal as refusal:
             failures.append(f"edge {edge}: {refusal}")
             continue

@@ -12,6 +12,7 @@ from eth_hash.auto import keccak
 
 from fl_chain.errors import Refusal
 from fl_chain.protocol.parameters import Address, EdgeKeys, Roster
+from fl_chain.sharing import prg
 
 SIGNATURE_BYTES = 64
 BOX_OVERHEAD = 48
@@ -29,8 +30,13 @@ def _secret() -> bytes:
 
 @dataclass(frozen=True)
 class Identity:
+    """One Ethereum key, from which the others are derived: so one keystore holds them all."""
+
     signing_secret: bytes = field(default_factory=_secret, repr=False)
-    sealing_secret: bytes = field(default_factory=_secret, repr=False)
+
+    @property
+    def sealing_secret(self) -> bytes:
+        return prg.digest("sealing key", self.signing_secret)
 
     @cached_property
     def _signing_key(self) -> coincurve.PrivateKey:
@@ -66,17 +72,21 @@ def seal(secret: bytes, recipient: EdgeKeys, purpose: bytes) -> bytes:
     return _SUITE.encrypt(secret, key, info=purpose)
 
 
-def signed_by(account: Address, digest: bytes, signature: bytes) -> bool:
+def signer_of(digest: bytes, signature: bytes) -> Address | None:
     """Accepts exactly what the contract accepts: an edge must not take what it cannot record."""
     if len(signature) != SIGNATURE_BYTES:
-        return False
+        return None
     parity, s = divmod(int.from_bytes(signature[32:], "big"), 2**255)
     recoverable = signature[:32] + s.to_bytes(32, "big") + bytes([parity])
     try:
         key = coincurve.PublicKey.from_signature_and_message(recoverable, digest, hasher=None)
     except ValueError:
-        return False
-    return s <= _HALF_ORDER and _address(key) == account
+        return None
+    return _address(key) if s <= _HALF_ORDER else None
+
+
+def signed_by(account: Address, digest: bytes, signature: bytes) -> bool:
+    return signer_of(digest, signature) == account
 
 
 def hash_words(*values: int | bytes) -> bytes:

@@ -9,6 +9,7 @@ import numpy as np
 from fl_chain.errors import Refusal
 from fl_chain.protocol.identity import BOX_OVERHEAD
 from fl_chain.protocol.parameters import Thresholds
+from fl_chain.sharing.blobs import Blob, Tail, pieces
 from fl_chain.sharing.field import P, Words
 from fl_chain.sharing.prg import digest
 
@@ -16,8 +17,10 @@ SEED_BYTES = 32
 _HASH_BYTES = 32
 _FORMAT = 1
 _HEADER = struct.Struct(">B32sQ32s32s")
-# The round, the client and the norm, as an upload's envelope needs them.
-_ENVELOPE_BYTES = 8 + 1 + 12
+# The format, the round, the client, the norm, the signature, and the next two parts' lengths.
+_ENVELOPE = struct.Struct(">BQB12s64sII")
+# More than any upload's envelope, manifest and proof.
+MAX_HEAD_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Upload:
     norm: int
     manifest: bytes = field(repr=False)
     signature: bytes = field(repr=False)
-    masked_vector: bytes = field(repr=False)
+    masked_vector: Blob = field(repr=False)
     masked_proof: bytes = field(repr=False)
 
     @cached_property
@@ -68,8 +71,30 @@ class Upload:
 
     @property
     def size(self) -> int:
-        parts = (self.manifest, self.signature, self.masked_vector, self.masked_proof)
-        return _ENVELOPE_BYTES + sum(map(len, parts))
+        parts = (self.manifest, self.masked_proof, self.masked_vector)
+        return _ENVELOPE.size + sum(map(len, parts))
+
+    def head(self) -> bytes:
+        """On the wire and on the disk, an upload is this and then its masked vector."""
+        claims = (self.round, self.client, self.norm.to_bytes(12, "big"), self.signature)
+        lengths = (len(self.manifest), len(self.masked_proof))
+        return _ENVELOPE.pack(_FORMAT, *claims, *lengths) + self.manifest + self.masked_proof
+
+    @classmethod
+    def decode(cls, data: Blob) -> "Upload":
+        if len(data) < _ENVELOPE.size:
+            raise Refusal("the upload is cut short")
+        version, number, client, norm, signature, *lengths = _ENVELOPE.unpack(
+            data[: _ENVELOPE.size]
+        )
+        if version != _FORMAT:
+            raise Refusal(f"the upload has format {version}, not {_FORMAT}")
+        middle = _ENVELOPE.size + lengths[0]
+        if (end := middle + lengths[1]) > min(len(data), MAX_HEAD_BYTES):
+            raise Refusal("the upload is cut short")
+        manifest, proof = bytes(data[_ENVELOPE.size : middle]), bytes(data[middle:end])
+        norm = int.from_bytes(norm, "big")
+        return cls(number, client, norm, manifest, signature, Tail(data, end), proof)
 
 
 @dataclass(frozen=True)
@@ -92,11 +117,9 @@ def write_words(words: Words) -> bytes:
     return words.astype("<u8", copy=False).tobytes()
 
 
-def read_words(data: bytes, count: int, what: str) -> Words:
-    """A view of exactly `count` field elements."""
+def check_words(data: Blob, count: int, what: str) -> None:
+    """Refuses all but exactly `count` field elements."""
     if len(data) != 8 * count:
         raise Refusal(f"{what} has {len(data)} bytes, not {8 * count}")
-    words = np.frombuffer(data, "<u8")
-    if words.max() >= P:
+    if any(np.frombuffer(piece, "<u8").max() >= P for piece in pieces(data)):
         raise Refusal(f"{what} holds a word that is not below p")
-    return words

@@ -8,6 +8,7 @@ from fl_chain.errors import InputError
 from fl_chain.sharing.shamir import Coalition, coalitions
 
 MAX_CLIENTS = 100
+MAX_ENROLLED = 10_000
 MAX_EDGES = 64
 MAX_SEEDS = 512
 MAX_SIZE = 2**32 - 1
@@ -82,7 +83,7 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Deadlines:
-    """In seconds of the chain's time; `Roster.Terms` says what each spans."""
+    """In seconds of the chain's time; `Terms` in IRoster.sol says what each spans."""
 
     upload: int = 3600
     relay: int = 600
@@ -97,7 +98,8 @@ class EdgeKeys:
 
 @dataclass(frozen=True)
 class Roster:
-    """All that is public and fixed about a federation. A party that holds it has pinned it."""
+    """The members and the terms of a round. In a round a client is its place in `clients`; `ids`
+    are the numbers that the same clients keep from round to round."""
 
     chain_id: int
     contract: Address
@@ -106,6 +108,13 @@ class Roster:
     max_norm: int
     edges: tuple[EdgeKeys, ...]
     clients: tuple[Address, ...]
+    ids: tuple[int, ...]
+
+    def edge_of(self, account: Address) -> int | None:
+        return next((k for k, edge in enumerate(self.edges) if edge.account == account), None)
+
+    def client_of(self, account: Address) -> int | None:
+        return self.clients.index(account) if account in self.clients else None
 
     def context(self, round_number: int, client: int) -> bytes:
         """What every commitment, sealed box and key of one upload is bound to."""

@@ -68,6 +68,12 @@ def crowd_floor(proportions: Sequence[int], hostile: int) -> tuple[list[int], bo
     return weights, capped != list(proportions) or weights != rounded
 
 
+def meets_floor(weights: Sequence[int], hostile: int) -> bool:
+    """Whether, whichever clients are hostile, the others' updates hide one another in the sum."""
+    ordered = sorted(weights, reverse=True)
+    return sum(ordered[hostile + 1 :]) >= 2 * ordered[0] > 0 and ordered[0] <= MAX_WEIGHT
+
+
 def _cap(weights: Sequence[int], hostile: int) -> list[int]:
     leader, *rest = sorted(weights, reverse=True)[hostile + 1 :]
     cap = min((leader + sum(rest)) // 2, sum(rest))

@@ -23,7 +23,7 @@ class Holding:
     seeds: Seeds
 
     def share(self, edge: int) -> Share:
-        return Share(self.verified.masked_vector, edge, self.seeds.vector_streams())
+        return Share(self.verified.upload.masked_vector, edge, self.seeds.vector_streams())
 
     def projector(self) -> proof.Projector:
         manifest = self.verified.manifest
@@ -32,7 +32,7 @@ class Holding:
 
     def validity(self, edge: int, projector: proof.Projector) -> Words:
         bits = np.zeros(proof.PROOF_WORDS, np.uint64)
-        Share(self.verified.masked_proof, edge, self.seeds.proof_streams()).add_next(bits)
+        Share(self.verified.upload.masked_proof, edge, self.seeds.proof_streams()).add_next(bits)
         key = digest("validity", self.verified.context, self.verified.upload.manifest_hash)
         return proof.validity(projector.shifted(), bits, Stream(key))
 
@@ -59,7 +59,7 @@ def measure(edge: int, cohort: Sequence[Holding], seal: bytes) -> Measurements:
 
 
 def share_of_sum(edge: int, cohort: Sequence[Holding], weights: Sequence[int]) -> Words:
-    total = np.zeros(cohort[0].verified.masked_vector.size, np.uint64)
+    total = np.zeros(cohort[0].verified.dimension, np.uint64)
     terms = [(held.share(edge), w) for held, w in zip(cohort, weights, strict=True) if w]
     for span in chunks(total.size):
         for share, weight in terms:
@@ -73,7 +73,7 @@ def _products(edge: int, cohort: Sequence[Holding]) -> tuple[Words, Words]:
     projectors = [held.projector() for held in cohort]
     gram = Gram(len(cohort))
     buffer = np.empty(len(cohort) * CHUNK, np.uint64)
-    for span in chunks(cohort[0].verified.masked_vector.size):
+    for span in chunks(cohort[0].verified.dimension):
         rows = buffer[: len(cohort) * (span.stop - span.start)].reshape(len(cohort), -1)
         for row, share, projector in zip(rows, shares, projectors, strict=True):
             row.fill(0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fl_chain.errors import Refusal
 from fl_chain.protocol.identity import Identity, manifest_digest, signed_by
-from fl_chain.protocol.messages import Manifest, Upload, hash_manifest, read_words, write_words
+from fl_chain.protocol.messages import Manifest, Upload, check_words, hash_manifest, write_words
 from fl_chain.protocol.parameters import Roster
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.sharing import proof
@@ -44,8 +44,10 @@ class Verified:
     context: bytes
     manifest: Manifest = field(repr=False)
     commitments: dict[Coalition, bytes] = field(repr=False)
-    masked_vector: Words = field(repr=False)
-    masked_proof: Words = field(repr=False)
+
+    @property
+    def dimension(self) -> int:
+        return len(self.upload.masked_vector) // 8
 
     def unseal(self, box: bytes, edge: Identity, coalitions: Sequence[Coalition]) -> Seeds:
         return Seeds.unseal(box, edge, self.context, {c: self.commitments[c] for c in coalitions})
@@ -92,8 +94,8 @@ def deal(
     )
 
 
-def verify(invitation: Invitation, upload: Upload, dimension: int) -> Verified:
-    """Refuses an upload that is not what its client signed for this round and model."""
+def verify_head(invitation: Invitation, upload: Upload) -> Manifest:
+    """Refuses an upload that its client did not sign for this round and model. Needs no vector."""
     roster, client = invitation.roster, upload.client
     if upload.round != invitation.round:
         raise Refusal(f"the upload is for round {upload.round}, not {invitation.round}")
@@ -109,14 +111,16 @@ def verify(invitation: Invitation, upload: Upload, dimension: int) -> Verified:
         raise Refusal("the update was trained on another model than the committed one")
     if not invitation.opened_at <= manifest.timestamp <= invitation.upload_by:
         raise Refusal("the manifest's time stamp is outside the round")
-
-    masked_vector = read_words(upload.masked_vector, dimension, "the masked vector")
-    masked_proof = read_words(upload.masked_proof, proof.PROOF_WORDS, "the masked proof")
-    if digest("masked vector", upload.masked_vector) != manifest.vector_hash:
-        raise Refusal("the masked vector does not match the manifest")
+    check_words(upload.masked_proof, proof.PROOF_WORDS, "the masked proof")
     if digest("masked proof", upload.masked_proof) != manifest.proof_hash:
         raise Refusal("the masked proof does not match the manifest")
+    return manifest
 
+
+def verify(invitation: Invitation, upload: Upload, dimension: int) -> Verified:
+    manifest, roster = verify_head(invitation, upload), invitation.roster
+    check_words(upload.masked_vector, dimension, "the masked vector")
+    if digest("masked vector", upload.masked_vector) != manifest.vector_hash:
+        raise Refusal("the masked vector does not match the manifest")
     commitments = dict(zip(roster.thresholds.coalitions, manifest.commitments, strict=True))
-    context = roster.context(upload.round, client)
-    return Verified(upload, context, manifest, commitments, masked_vector, masked_proof)
+    return Verified(upload, roster.context(upload.round, upload.client), manifest, commitments)

@@ -5,17 +5,19 @@ from blake3 import blake3
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
+from fl_chain.sharing.blobs import Blob, pieces
 from fl_chain.sharing.field import CHUNK, Words
 
 _ZEROS = memoryview(bytes(16 * CHUNK))
 
 
-def digest(label: str, *parts: bytes | memoryview) -> bytes:
+def digest(label: str, *parts: Blob) -> bytes:
     """BLAKE3 of `parts`. No two labels, and no two ways to cut the same bytes, hash alike."""
     hasher = blake3(derive_key_context=f"fl-chain 1 {label}")
     for part in parts:
         hasher.update(len(part).to_bytes(8, "big"))
-        hasher.update(part)
+        for piece in pieces(part):
+            hasher.update(piece)
     return hasher.digest()
 
 

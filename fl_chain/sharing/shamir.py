@@ -12,6 +12,7 @@ from math import prod
 
 import numpy as np
 
+from fl_chain.sharing.blobs import Blob, words_at
 from fl_chain.sharing.field import P, Words, chunks, combine, multiply_add
 from fl_chain.sharing.prg import Stream
 
@@ -40,15 +41,15 @@ def mask(secret: Words, streams: Iterable[Stream]) -> None:
 class Share:
     """One edge's share of a masked vector, derived front to back, a piece at a time."""
 
-    def __init__(self, masked: Words, edge: int, streams: Mapping[Coalition, Stream]) -> None:
-        self._unread = masked
+    def __init__(self, masked: Blob, edge: int, streams: Mapping[Coalition, Stream]) -> None:
+        self._masked, self._done = masked, 0
         self._terms = [(_vanishing(coalition, edge), s) for coalition, s in streams.items()]
 
     def add_next(self, total: Words, weight: int = 1) -> None:
         """Adds `weight` times the share's next `total.size` words to `total`."""
         count = total.size
-        multiply_add(total, weight, self._unread[:count])
-        self._unread = self._unread[count:]
+        multiply_add(total, weight, words_at(self._masked, slice(self._done, self._done + count)))
+        self._done += count
         for factor, stream in self._terms:
             multiply_add(total, -weight * factor, stream.words(count))
 

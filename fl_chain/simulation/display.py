@@ -6,6 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from fl_chain.learning.objective import Scores
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.result import list_by
 from fl_chain.simulation.settings import Settings
@@ -17,13 +18,7 @@ def _listed(indices: Sequence[int]) -> str:
 
 
 def _scores(record: RoundRecord) -> list[str]:
-    shown = [
-        ("accuracy {:.2%}", record.accuracy),
-        ("AUC {:.4f}", record.auc),
-        ("R2 {:.4f}", record.r2),
-        ("loss {:.4f}", record.loss),
-    ]
-    return [form.format(value) for form, value in shown if value is not None]
+    return Scores(record.accuracy, record.auc, record.r2, record.loss).shown()
 
 
 class Display:

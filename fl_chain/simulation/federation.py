@@ -1,6 +1,5 @@
 """A federation in one process: real shares and a real contract, on a development chain."""
 
-import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from fl_chain.chain.abi import SHIPPED
 from fl_chain.chain.anvil import KEPT_STATES, run_anvil
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.node import Node
+from fl_chain.chain.roster import Enrolment, Membership
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import InputError, Refusal, RoundFailed, UnusableUpdate
 from fl_chain.node.client import Client
@@ -90,7 +90,6 @@ class LocalFederation:
             self.anvil = None if rpc else stack.enter_context(run_anvil())
             self.node = Node(self.anvil.url if self.anvil else str(rpc))
             stack.callback(self.node.close)
-            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             if restored:
                 self._join(restored.parties, FederationContract(self.node, restored.contract))
             else:
@@ -132,15 +131,16 @@ class LocalFederation:
             self._deploy()  # a contract serves one model
         if self._dimension == 0:
             self.publish(Model.of({"sum": np.zeros(dimension, np.float32)}))
+        status = self.contract.status()
         for client, vector in zip(self.clients, vectors, strict=True):
             if vector is not None:
-                client.fetch_model()
+                client.fetch_model(status)
         self.submit([UnusableUpdate("it had no update") if v is None else v for v in vectors])
 
     def publish(self, model: Model) -> None:
         """The owner commits the first model, unless one is, and hands it to the edges."""
         if not any(self.contract.status().model_hash):
-            self.contract.publish_model(self.owner, model.hash)
+            self.contract.publish_model(self.owner, model)
         self._dimension = model.dimension
         for edge in self.edges:
             edge.keep_model(model)
@@ -150,14 +150,17 @@ class LocalFederation:
         self._tally = Tally(len(self.node.sent))
         with self._timed("uploading"):
             self.contract.open_round(self.owner)
-            for client, update in zip(self.clients, updates, strict=True):
+            status = self.contract.status()
+            for edge in self.edges:
+                edge.tidy()
+            for index, (client, update) in enumerate(zip(self.clients, updates, strict=True)):
                 try:
                     if isinstance(update, UnusableUpdate):
                         raise update
-                    size = client.submit(update).size
+                    size = client.submit(update, status).size
                     self._tally.upload_bytes = max(self._tally.upload_bytes, size)
                 except (UnusableUpdate, Refusal) as excuse:
-                    self._tally.excuses[client.index] = str(excuse)
+                    self._tally.excuses[index] = str(excuse)
 
     def step(self) -> Phase:
         """Lets the edges work until the round's phase changes, and returns the new one."""
@@ -190,15 +193,12 @@ class LocalFederation:
         edges = [Identity() for _ in range(self.thresholds.edges)]
         clients = [Identity() for _ in range(self.thresholds.clients)]
         development.fund(self.node, owner.address)
+        enrolled = map(Enrolment, (client.address for client in clients), self._sizes)
+        membership = Membership(
+            self.thresholds, _DEADLINES, [e.edge_keys for e in edges], dict(enumerate(enrolled))
+        )
         contract = FederationContract.deploy(
-            self.node,
-            owner,
-            thresholds=self.thresholds,
-            edges=[edge.edge_keys for edge in edges],
-            clients=[(c.address, size) for c, size in zip(clients, self._sizes, strict=True)],
-            rule=self._rule,
-            deadlines=_DEADLINES,
-            artifacts=self._artifacts,
+            self.node, owner, membership, rule=self._rule, artifacts=self._artifacts
         )
         self._join(Parties(owner, edges, clients), contract)
 
@@ -208,8 +208,7 @@ class LocalFederation:
         for payer in edges:
             development.fund(self.node, payer.address)
         self.edges: list[Edge] = [
-            Edge(key, self.contract, self._link(key), self._folder / str(k), self._confirmations)
-            for k, key in enumerate(edges)
+            Edge(key, contract, self._link(key), confirmations=self._confirmations) for key in edges
         ]
         self.clients = [Client(key, self.contract, self._link(key)) for key in clients]
         self._turns = deque(range(len(edges)))
@@ -233,7 +232,7 @@ class LocalFederation:
             development.mine(self.node, self._confirmations)
             if self._let_an_edge_act():
                 return None
-        for deadline in status.deadlines(self.contract.roster):
+        for deadline in status.deadlines:
             if status.now <= deadline:
                 return development.skip_time(self.node, deadline - status.now + 1)
         raise RoundFailed(

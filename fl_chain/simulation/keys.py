@@ -17,18 +17,22 @@ _OTHER_WORDS = {"lr": "rate", "learning_rate": "rate", "batch_size": "batch", "t
 
 
 def layers(path: Path | None, assignments: Sequence[str]) -> list[Mapping[str, Any]]:
-    return [_read(path) if path else {}, *map(assignment, assignments)]
+    return [resolved(path, read_toml(path)) if path else {}, *map(assignment, assignments)]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def resolved(path: Path, table: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the file at `path`, with the files that they name found."""
     values: dict[str, Any] = {}
     for key, value in flatten(table):
         if key in values:

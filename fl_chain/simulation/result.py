@@ -52,7 +52,7 @@ def summarise(
     contract: FederationContract, status: Status, openings: Sequence[Opening], tally: Tally
 ) -> RoundResult:
     """Reads a round that is over. Raises `RoundFailed` if it was aborted."""
-    log, clients = contract.log(status), len(contract.roster.clients)
+    log, clients = contract.log(status), len(status.roster.clients)
     absent = [client for client in range(clients) if client not in status.cohort]
     unheld = "too few edges hold a sound upload from it"
     reasons = {client: tally.excuses.get(client, unheld) for client in absent} | log.rejected

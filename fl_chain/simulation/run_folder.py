@@ -95,7 +95,7 @@ class RunFolder:
             if keys["format"] != _KEYS_FORMAT:
                 raise ValueError(f"its format is {keys['format']}, so upgrade fl-chain")
             groups = (keys[name] for name in ("owner", "edges", "clients"))
-            (owner,), *others = ([Identity(*map(bytes.fromhex, k)) for k in g] for g in groups)
+            (owner,), *others = ([Identity(bytes.fromhex(k)) for k in g] for g in groups)
         except (OSError, ValueError, LookupError) as error:
             raise InputError(f"resuming needs the run's {_KEYS}: {error}") from None
         return Parties(owner, *others)
@@ -108,8 +108,7 @@ class RunFolder:
             parties = federation.parties
             groups = {"owner": [parties.owner], "edges": parties.edges, "clients": parties.clients}
             keys = {
-                name: [[key.signing_secret.hex(), key.sealing_secret.hex()] for key in group]
-                for name, group in groups.items()
+                name: [key.signing_secret.hex() for key in group] for name, group in groups.items()
             }
             document = json.dumps({"format": _KEYS_FORMAT, **keys})
             write_durably(self.path / _KEYS, document.encode(), private=True)

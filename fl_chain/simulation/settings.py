@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
@@ -14,6 +14,8 @@ from fl_chain.learning.recipe import LOSSES, OPTIMISERS, REGRESSION_LOSSES, TASK
 from fl_chain.protocol.parameters import Thresholds
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.simulation.keys import FREE_KEYS, flatten, layers, nearest_key
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def _not_a_truth_value(value: object) -> object:
@@ -80,6 +82,24 @@ def _by_name(value: object) -> object:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Function = Annotated[str | Callable[..., Any], PlainSerializer(_by_name)]
+
+
+def validated(kind: type[Parsed], values: Mapping[str, Any], where: str = "") -> Parsed:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    # Places in a list count from 1; the rest of a path names pydantic's own branches.
+    steps = [
+        s + 1 if isinstance(s, int) else s for s in error["loc"] if re.fullmatch(r"\w+", str(s))
+    ]
+    key = ".".join(map(str, steps)).removesuffix(".str").removesuffix(".bool") or "the whole"
+    if error["type"] in ("missing", "extra_forbidden"):
+        raise InputError(
+            f"{key} is {'missing' if error['type'] == 'missing' else 'unknown'}{where}"
+        )
+    cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    raise InputError(f"{key}{where} cannot be {error['input']!r:.200}: {cause}")
 
 
 class _Section(BaseModel):
@@ -162,13 +182,7 @@ class Settings(_Section):
                 )
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value
-        try:
-            settings = cls.model_validate(nested)
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-            key = ".".join(map(str, error["loc"][:2]))
-            cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            raise InputError(f"{key} cannot be {error['input']!r}: {cause}") from None
+        settings = validated(cls, nested)
         attack = settings.attack
         if attack.model_fields_set and "name" not in attack.model_fields_set and attack.fraction:
             key = min(attack.model_fields_set)

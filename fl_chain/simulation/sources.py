@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ _REGRESSION_BINS = 10
 class Datasets:
     """`notes` say what was left out of the files, and why."""
 
-    clients: list[Data] = field(repr=False)
+    clients: list[Any] = field(repr=False)
     test: Data | None = field(repr=False)
     schema: Schema | None = field(default=None, repr=False)
     notes: list[str] = field(default_factory=list)
@@ -50,13 +50,14 @@ def load_data(
     return datasets_of(Settings.of(given, {"clients": clients} if clients else {}), False)
 
 
-def datasets_of(settings: Settings, scale_arrays: bool) -> Datasets:
+def datasets_of(settings: Settings, scale_arrays: bool, schema: Schema | None = None) -> Datasets:
     """A user's own model gets arrays as they are; a built-in one needs them scaled."""
-    sources = settings.data.source
-    if len(sources) == 1 and is_reference(sources[0]) and not Path(sources[0]).exists():
-        loaded = _from_function(sources[0])
+    data = settings.data
+    if _names_a_function(data.source):
+        loaded = _from_function(data.source[0])
     else:
-        loaded = _from_files(settings, scale_arrays)
+        schema = Schema.load(data.schema_file) if data.schema_file else schema
+        loaded = _from_files(settings, schema, data.holdout, scale_arrays)
     if len(loaded.clients) == 1:
         return Datasets(
             _split(loaded.clients[0], settings), loaded.test, loaded.schema, loaded.notes
@@ -66,7 +67,28 @@ def datasets_of(settings: Settings, scale_arrays: bool) -> Datasets:
     return loaded
 
 
-def read_sources(
+def own_datasets(settings: Settings, schema: Schema | None) -> Datasets:
+    """One site's data, whole: nothing is held out unless it says so, and nothing is split."""
+    data = settings.data
+    if _names_a_function(data.source):
+        loaded = load_function("--data", data.source[0], ["a file", "a folder"])()
+        is_pair = isinstance(loaded, tuple) and isinstance(loaded[0], Dataset)
+        return Datasets([loaded[0] if is_pair else loaded], loaded[1] if is_pair else None, schema)
+    if schema is None:
+        raise InputError(
+            "sites that read their own files need one schema, and the federation has none: the "
+            "owner must set data.schema"
+        )
+    holdout = data.holdout if "holdout" in data.model_fields_set else 0
+    parts = _from_files(settings, schema, holdout, scale_arrays=False)
+    return replace(parts, clients=[_joined(parts.clients)])
+
+
+def _names_a_function(sources: Sequence[str]) -> bool:
+    return len(sources) == 1 and is_reference(sources[0]) and not Path(sources[0]).exists()
+
+
+def _read_sources(
     names: Sequence[str], settings: Settings, schema: Schema | None, notes: list[str]
 ) -> list[tuple[Source, Source | None]]:
     data = settings.data
@@ -89,18 +111,19 @@ def _from_function(reference: str) -> Datasets:
     return Datasets(train if is_several and train else [train], test)
 
 
-def _from_files(settings: Settings, scale_arrays: bool) -> Datasets:
+def _from_files(
+    settings: Settings, schema: Schema | None, holdout: float, scale_arrays: bool
+) -> Datasets:
     data, notes = settings.data, list[str]()
-    schema = Schema.load(data.schema_file) if data.schema_file else None
-    read = read_sources(data.source, settings, schema, notes)
+    read = _read_sources(data.source, settings, schema, notes)
     trains, tests = [train for train, _ in read], [test for _, test in read if test]
     if data.test:
-        given = read_sources(data.test, settings, schema, notes)
+        given = _read_sources(data.test, settings, schema, notes)
         tests = [test or train for train, test in given]
-    elif not tests and data.holdout:
+    elif not tests and holdout:
         rng = np.random.default_rng([settings.seed, 6])
         for place, source in enumerate(trains):
-            held = rng.permutation(len(source)) < int(data.holdout * len(source))
+            held = rng.permutation(len(source)) < int(holdout * len(source))
             trains[place] = source[np.flatnonzero(~held)]
             tests.append(source[np.flatnonzero(held)])
     if schema is None:

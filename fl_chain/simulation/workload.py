@@ -79,18 +79,24 @@ def recipe_of(settings: Settings) -> Recipe:
 
 def prepare(settings: Settings) -> Workload:
     """The model and the clients that the settings name."""
-    own = None if settings.model in MODELS else load_function("model", settings.model, MODELS)
-    if client_fn := settings.flower.client:
-        if isinstance(client_fn, str):
-            client_fn = load_function("flower.client", client_fn, ())
-        clients = []
-        for index in range(settings.clients):
-            with seeded(settings.seed, index):
-                config = settings.flower.config
-                clients.append(flower.make_client(client_fn, index, settings.clients, config))
+    own = own_model(settings)
+    if settings.flower.client:
+        clients = [flower_client(settings, index) for index in range(settings.clients)]
         return assemble(settings, own, Datasets(clients, None))
     datasets = datasets_of(settings, scale_arrays=not own)
     return assemble(settings, sized(own or MODELS[settings.model], datasets, not own), datasets)
+
+
+def own_model(settings: Settings) -> Callable[..., nn.Module] | None:
+    return None if settings.model in MODELS else load_function("model", settings.model, MODELS)
+
+
+def flower_client(settings: Settings, index: int) -> Any:
+    client_fn = settings.flower.client
+    if not callable(client_fn):
+        client_fn = load_function("flower.client", str(client_fn), ())
+    with seeded(settings.seed, index):
+        return flower.make_client(client_fn, index, settings.clients, settings.flower.config)
 
 
 def sized(make: Callable[..., nn.Module], datasets: Datasets, built_in: bool) -> MakeModel:

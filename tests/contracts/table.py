@@ -23,8 +23,19 @@ def reverts(error):
     return pytest.raises(Reverted, match=rf"^{error}(: .*)?$")
 
 
-def terms(rule, t=1, e=1, f=1, seconds=(UPLOAD, RELAY, RESOLVE), max_norm=1000 * ONE):
-    return (t, e, f, *seconds, max_norm, rule)
+def amendment(edges, clients=(), removed=(), f=1, invited=100, seconds=None, models=1000):
+    """`edges` are accounts, and `clients` are (id, account, size)."""
+    terms = (f, invited, *(seconds or (UPLOAD, RELAY, RESOLVE)), models)
+    return terms, [(edge, b"\x07" * 32) for edge in edges], list(clients), list(removed), b"{}"
+
+
+def deploy(rule, first, t=1, e=1, max_norm=1000 * ONE):
+    """The federation and its roster, owned by the first account."""
+    owner = {"from": brownie.accounts[0]}
+    roster = brownie.Roster.deploy((t, e, max_norm, rule), first, owner)
+    federation = brownie.Federation.deploy(roster, owner)
+    roster.serve(federation, owner)
+    return federation, roster
 
 
 def builtin(value):
@@ -46,12 +57,8 @@ class Table:
         self.owner, self.edges, self.stranger = accounts[0], accounts[1 : edges + 1], accounts[9]
         self.clients = [Account.create() for _ in range(clients)]
         self.rule = rule.deploy({"from": self.owner})
-        self.contract = brownie.Federation.deploy(
-            terms(self.rule, t, e, f),
-            [(edge, os.urandom(32)) for edge in self.edges],
-            [(c.address, sizes[i] if sizes else 1) for i, c in enumerate(self.clients)],
-            {"from": self.owner},
-        )
+        enrolled = [(i, c.address, sizes[i] if sizes else 1) for i, c in enumerate(self.clients)]
+        self.contract, self.roster = deploy(self.rule, amendment(self.edges, enrolled, f=f), t, e)
         self.directions = plain.unit_directions(rng, clients)
         self.norms = [ONE] * clients
         self.measurements = plain.measurements_of(self.directions)
@@ -97,7 +104,7 @@ class Table:
 
     def open(self):
         if not any(self.contract.modelHash()):
-            self.contract.publishModel(FIRST_MODEL, {"from": self.owner})
+            self.contract.publishModel(FIRST_MODEL, 100, {"from": self.owner})
         self.number += 1
         return self.contract.openRound(self.by(0))
 

@@ -170,7 +170,7 @@ def test_a_clients_record_counts_its_flags_and_rejections(table):
     table.measurements.validity[4] = 1
     for _ in range(2):
         table.play_to(COMMITTED)
-    records = [client[2:] for client in builtin(table.contract.roster())[2]]
+    records = [client[2:4] for client in builtin(table.roster.members(0, 100))]
     assert records == [[0, 0], [0, 0], [2, 0], [0, 0], [0, 2], [0, 0]]
 
 

@@ -23,7 +23,7 @@ def test_the_owner_or_an_edge_opens_a_round_on_a_published_model(table):
     contract = table.contract
     with reverts("NoModel"):
         contract.openRound(table.by(0))
-    contract.publishModel(FIRST_MODEL, {"from": table.owner})
+    contract.publishModel(FIRST_MODEL, 100, {"from": table.owner})
     with reverts("NotAnEdge"):
         contract.openRound(table.anyone)
     transaction = contract.openRound({"from": table.owner})

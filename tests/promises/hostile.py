@@ -47,15 +47,16 @@ class LyingEdge(Edge):
 
     def _open(self, status):
         opened = super()._open(status)
-        if opened:
+        if opened and self.index not in status.voted:
             self.contract.vote(self.identity, status, b"\x66" * 32)
         return opened
 
     def handle(self, caller, request):
         answer = super().handle(caller, request)
         if isinstance(request, requests.GetUpload):
-            return replace(answer, masked_vector=answer.masked_vector[::-1])
-        if isinstance(answer, bytes):
+            return replace(answer, masked_vector=bytes(answer.masked_vector[:])[::-1])
+        if isinstance(request, requests.GetModel | requests.GetSeeds | requests.GetShareOfSum):
+            answer = bytes(answer[:])
             return answer[:-8] + bytes([answer[-8] ^ 1]) + answer[-7:]
         return answer
 
@@ -83,10 +84,9 @@ class CensoringEdge(Edge):
 
 def resign(client, upload, **changes):
     """The upload with these changes, properly signed by `client`."""
-    upload = replace(upload, client=client.index, **changes)
-    signed = manifest_digest(
-        client.roster, upload.round, upload.client, upload.norm, upload.manifest_hash
-    )
+    roster = client.contract.status().roster
+    upload = replace(upload, client=roster.client_of(client.identity.address), **changes)
+    signed = manifest_digest(roster, upload.round, upload.client, upload.norm, upload.manifest_hash)
     return replace(upload, signature=client.identity.sign(signed))
 
 
@@ -99,13 +99,13 @@ class Cheat(Client):
     def tamper(self, upload, seeds):
         return upload
 
-    def _deal(self, invitation, update, now):
+    def _deal(self, invitation, index, update, now):
         encoded = encode(update)
-        context = self.roster.context(invitation.round, self.index)
-        seeds = Seeds.draw(context, self.roster.thresholds.coalitions)
+        context = invitation.roster.context(invitation.round, index)
+        seeds = Seeds.draw(context, invitation.roster.thresholds.coalitions)
         upload = deal(
             invitation,
-            self.index,
+            index,
             self.identity,
             norm=encoded.norm if self.norm is None else self.norm,
             direction=embed(
@@ -116,11 +116,11 @@ class Cheat(Client):
         )
         return self.tamper(upload, seeds)
 
-    def _deliver(self, upload):
+    def _deliver(self, roster, upload):
         fund(self.contract.node, self.identity.address)
         self.contract.record(self.identity, upload.round, [upload])
         self.refusals = {}
-        for edge in self.targets or range(len(self.roster.edges)):
+        for edge in self.targets or range(len(roster.edges)):
             try:
                 self.transport.send(edge, requests.Submit(upload))
             except Refusal as refusal:
@@ -128,7 +128,7 @@ class Cheat(Client):
 
 
 def with_manifest(client, upload, **changes):
-    manifest = Manifest.decode(upload.manifest, client.roster.thresholds)
+    manifest = Manifest.decode(upload.manifest, client.contract.status().roster.thresholds)
     return resign(client, upload, manifest=replace(manifest, **changes).encode())
 
 
@@ -138,12 +138,13 @@ class WrongSeeds(Cheat):
     deceived: list
 
     def tamper(self, upload, seeds):
-        thresholds = self.roster.thresholds
+        roster = self.contract.status().roster
+        thresholds = roster.thresholds
         others = Seeds.draw(seeds.context, thresholds.coalitions)
         boxes = tuple(
             (others if edge in self.deceived else seeds).seal(
                 thresholds.coalitions_without(edge), keys
             )
-            for edge, keys in enumerate(self.roster.edges)
+            for edge, keys in enumerate(roster.edges)
         )
         return with_manifest(self, upload, boxes=boxes)

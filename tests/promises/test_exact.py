@@ -139,11 +139,11 @@ def test_seeds_are_repaired_past_a_lying_attester(federation, updates):
 
 def test_a_client_that_signs_two_manifests_counts_with_the_recorded_one(federation, updates):
     class Equivocator(Cheat):
-        def _deliver(self, upload):
+        def _deliver(self, roster, upload):
             status = self.contract.status()
             self.targets = [0]
-            super()._deliver(upload)
-            other = self._deal(status.invitation(self.roster), -updates[1], status.now)
+            super()._deliver(roster, upload)
+            other = self._deal(status.invitation, upload.client, -updates[1], status.now)
             federation.edges[4]._take(other)
 
     turn(federation.clients[1], Equivocator)

@@ -113,7 +113,7 @@ def test_more_than_e_faulty_edges_give_an_error_not_a_hang(federation, updates, 
 
 def test_a_late_upload_is_refused(federation, updates):
     federation.begin([*updates[:7], None])
-    development.skip_time(federation.node, federation.contract.roster.deadlines.upload + 1)
+    development.skip_time(federation.node, federation.contract.status().roster.deadlines.upload + 1)
     for edge in federation.edges:
         edge.step()
     federation.clients[7].fetch_model()

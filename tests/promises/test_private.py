@@ -240,10 +240,7 @@ def test_a_reorganisation_cannot_open_a_second_sum(federation, updates, restarte
         contract.attest(edge.identity, contract.status(), range(1, 8))
     if restarted:
         for k, old in enumerate(edges):
-            edges[k] = Edge(old.identity, contract, old.transport, federation._folder / str(k))
-            edges[k].keep_model(old._models[contract.status().model_hash])
-            for held in old._inbox.held.values():
-                edges[k]._take(held.verified.upload)
+            edges[k] = Edge(old.identity, contract, old.transport, old.memory)
     with pytest.raises(RoundFailed, match="a reorganisation changed the weights"):
         federation.finish()
 

@@ -23,6 +23,7 @@ class Parties:
             max_norm=DEFAULT_MAX_NORM,
             edges=tuple(edge.edge_keys for edge in self.edges),
             clients=tuple(client.address for client in self.clients),
+            ids=tuple(range(clients)),
         )
         self.invitation = Invitation(self.roster, 3, b"\x01" * 32, 1000)
 

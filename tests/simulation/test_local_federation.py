@@ -164,7 +164,7 @@ def test_the_gas_of_a_whole_first_round(rng, clients, limit, flippers):
     updates[: int(flippers * clients)] *= -1
     with LocalFederation(clients=clients) as federation:
         result = federation.aggregate(updates)
-        standings = federation.contract.standings()
+        standings = federation.contract.registry.standings()
     assert result.gas <= limit
     assert set(result.flagged) >= set(range(int(flippers * clients)))
     assert [c for c, standing in enumerate(standings) if standing.flagged] == result.flagged

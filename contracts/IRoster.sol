@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+import {IRule} from "./IRule.sol";
+
+/// @notice What no amendment can change.
+/// @param colluding How many edges may pool what they see (t).
+/// @param faulty How many of those may also lie or vanish (e).
+/// @param maxNorm Every declared norm lies below this, with 18 decimals.
+struct Charter {
+    uint8 colluding;
+    uint8 faulty;
+    uint96 maxNorm;
+    IRule rule;
+}
+
+/// @param hostile How many of a round's clients may be hostile (f).
+/// @param invited The most clients in a round. Where more are enrolled, each round's are drawn.
+/// @param uploadSeconds From a round's opening until edges stop taking uploads.
+/// @param relaySeconds From then until recording ends, and again until attesting does.
+/// @param resolveSeconds From the seal until a round without weights may be aborted.
+/// @param models No round opens once this many models are committed.
+struct Terms {
+    uint8 hostile;
+    uint8 invited;
+    uint32 uploadSeconds;
+    uint32 relaySeconds;
+    uint32 resolveSeconds;
+    uint32 models;
+}
+
+/// @param sealingKey The X25519 key that clients seal seeds to.
+struct Edge {
+    address account;
+    bytes32 sealingKey;
+}
+
+/// @param id Counts the enrolments from 0, and outlives a change of key.
+/// @param size The client's weight under `mean`. The owner sets it, never the client.
+struct Client {
+    uint16 id;
+    address account;
+    uint32 size;
+}
+
+/// @notice One step from valid terms and members to valid ones.
+/// @param edges All of them.
+/// @param clients New ones, with the next ids in order; and enrolled ones, with a new key or size.
+/// @param removed The ids of clients that leave.
+/// @param settings What the parties agree on beyond the contract's concern, as JSON.
+struct Amendment {
+    Terms terms;
+    Edge[] edges;
+    Client[] clients;
+    uint16[] removed;
+    bytes settings;
+}
+
+/// @notice The terms and the members of one or more rounds. It never changes.
+/// @param seats Where `Seats` keeps the members. In a round, a member is its index there.
+/// @param minClients The fewest accepted clients whose sum may be opened.
+struct Seating {
+    address seats;
+    uint8 clients;
+    uint8 edges;
+    uint8 minClients;
+    Terms terms;
+}
+
+/// @notice The types, events and errors of `Roster`.
+interface IRoster {
+    /// @notice A client and its record: the rounds in which it was flagged, and rejected. That is
+    /// for people to read; no rule sees it, as being an outlier is not punished.
+    /// @param place One more than its place among the enrolled; 0 once it is removed.
+    struct Member {
+        address account;
+        uint32 size;
+        uint24 flagged;
+        uint24 rejected;
+        uint16 place;
+    }
+
+    event Amended(uint256 indexed seating, Amendment amendment);
+
+    error BadEdgeCount(uint256 edges, uint256 colluding, uint256 faulty);
+    error BadClientCount(uint256 clients, uint256 hostile);
+    error TooManySeeds(uint256 seeds);
+    error BadMember(address account);
+    error NotEnrolled(uint256 id);
+    error ZeroLimit();
+    error AlreadyServing(address federation);
+    error NotTheFederation(address account);
+}

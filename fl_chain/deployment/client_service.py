@@ -1,0 +1,171 @@
+"""`fl-chain client`: trains in every round that invites it, until the federation stops."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fl_chain.chain.state import Phase, Status
+from fl_chain.deployment.party import Party
+from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
+from fl_chain.files import write_durably
+from fl_chain.node.client import Client
+from fl_chain.node.shelves import uploads_on_disk
+from fl_chain.protocol.encoding import Floats
+from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import Roster
+from fl_chain.protocol.upload import Invitation
+from fl_chain.simulation.settings import Settings
+
+if TYPE_CHECKING:
+    from fl_chain.simulation.workload import Workload
+
+logger = logging.getLogger(__name__)
+
+
+def upload_seconds(roster: Roster) -> float:
+    """Time enough to get past e silent edges, twice over."""
+    deadlines = roster.deadlines
+    return max(deadlines.relay * 2 / 3, deadlines.upload / (2 * roster.thresholds.faulty + 2))
+
+
+def run_client(
+    party: Party,
+    settings_of: Callable[[], Settings],
+    has_own_data: bool,
+    state: Path | None,
+    out: Path | None,
+) -> Path:
+    """Gives the file of the final model."""
+    party.join()
+    with (
+        party.state("client", state) as folder,
+        party.transport(folder / "downloads", upload_seconds) as link,
+    ):
+        client = Client(party.identity, party.contract, link, uploads_on_disk(folder))
+        follower = _Follower(party, client, settings_of, has_own_data)
+        out = out or folder / "model.safetensors"
+        logger.info("%s is client %d, with its state in %s", party.account, follower.id, folder)
+        pause = 1.0
+        while True:
+            try:
+                party.reread()
+                status = party.contract.status()
+                pause = party.poll_seconds(status)
+                if (final := follower.follow(status)) is not None:
+                    write_durably(out, final.data)
+                    return out
+            except (ChainError, Refusal, OSError) as trouble:
+                logger.warning("%s", trouble)
+            time.sleep(pause)
+
+
+class _Follower:
+    def __init__(
+        self, party: Party, client: Client, settings_of: Callable[[], Settings], has_own_data: bool
+    ) -> None:
+        self._party, self._client = party, client
+        self._settings_of, self._has_own_data = settings_of, has_own_data
+        enrolled = party.contract.registry.membership().clients
+        ids = [id_ for id_, entry in enrolled.items() if entry.account == party.identity.address]
+        if not ids:
+            raise InputError(f"{party.key} is {party.account}, which is not enrolled as a client")
+        self.id = ids[0]
+        self._settings = settings_of()
+        self._workload = self._load()
+        self._done: Invitation | None = None
+        self._unreported: int | None = None
+        self._trained: tuple[object, Floats] | None = None
+
+    def follow(self, status: Status) -> Model | None:
+        """Does what is due. Gives the final model, once that is confirmed."""
+        if self._unreported and (self._unreported < status.round or not status.phase.running):
+            self._report(self._unreported)
+            self._unreported = None
+        invited = self._party.identity.address in status.roster.clients
+        due = status.phase == Phase.RECORDING and invited and status.invitation != self._done
+        if not (due or status.finished) or not any(status.model_hash):
+            return None
+        confirmed = self._party.contract.confirmed(status, self._settings.confirmations)
+        if confirmed is None or confirmed.invitation != status.invitation:
+            return None
+        if status.finished:
+            return self._client.fetch_model(status) if not confirmed.phase.running else None
+        try:
+            self._take_part(status)
+        except InputError as excuse:
+            logger.error("round %d: sitting it out, as %s", status.round, excuse)
+        self._done = status.invitation
+        return None
+
+    def _take_part(self, status: Status) -> None:
+        party, client = self._party, self._client
+        if status.now > status.invitation.upload_by:
+            raise UnusableUpdate("the deadline for uploads has passed")
+        differences = party.file.pinned_differences(status.roster)
+        differences += party.file.training_differences(party.contract.registry.settings())
+        if differences:
+            # Tried again until the deadline: its operator may bring the owner's new file by then.
+            raise Refusal(
+                f"not training, as {party.file.path} is out of date: " + "; ".join(differences)
+            )
+        if client.has_signed(status.round):
+            client.resend(status)
+        else:
+            update = self._update(status)
+            if (later := party.contract.status()).invitation != status.invitation:
+                raise UnusableUpdate("the round ended while it trained: ask for a later deadline")
+            client.submit(update, later)
+        self._unreported = status.round
+        logger.info("round %d: uploaded", status.round)
+
+    def _update(self, status: Status) -> Floats:
+        from fl_chain.learning.randomness import seeded
+        from fl_chain.learning.sites import local_update
+
+        if (settings := self._settings_of()) != self._settings:
+            self._settings, self._trained = settings, None
+            self._workload = self._load()
+        # After an aborted round the model is the same, and so is its update.
+        if self._trained is None or self._trained[0] != (status.model_hash, status.commits):
+            model, workload = self._client.fetch_model(status), self._workload
+            if workload.test is not None:
+                with seeded(settings.seed):
+                    logger.info(
+                        "model %d: %s",
+                        status.commits,
+                        ", ".join(workload.scores(model, status.commits).shown()),
+                    )
+            update = local_update(workload.sites[0], model, settings.seed, self.id, status.commits)
+            self._trained = (status.model_hash, status.commits), update
+        return self._trained[1]
+
+    def _load(self) -> "Workload":
+        from fl_chain.deployment.training import client_workload
+
+        schema = self._party.file.plan.declared_schema
+        workload = client_workload(self._settings, schema, self.id, self._has_own_data)
+        for note in workload.notes:
+            logger.info("%s", note)
+        return workload
+
+    def _report(self, number: int) -> None:
+        contract = self._party.contract
+        past = contract.past(number)
+        events = ("ClientFlagged", "ClientRejected", "WeightsFixed", "RoundAborted")
+        log, seat = contract.log(past, *events), past.roster.client_of(self._party.identity.address)
+        if log.abort_reason or log.weights is None:
+            verdict = f"aborted, as {log.abort_reason}"
+        elif seat is None or seat not in past.cohort:
+            verdict = "its upload came too late to count"
+        elif seat in log.rejected:
+            verdict = f"its update was rejected: {log.rejected[seat]}"
+        elif seat in log.flagged:
+            verdict = (
+                f"its update was flagged as an outlier, with a score of {log.flagged[seat]:.1f}"
+            )
+        else:
+            weights = log.weights.integers
+            verdict = f"its update had {weights[seat] / sum(weights):.1%} of the weight"
+        logger.info("round %d: %s", number, verdict)

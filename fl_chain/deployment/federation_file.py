@@ -1,0 +1,169 @@
+"""The public file that tells a party all that it needs, and how that differs from the chain."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from eth_utils.address import to_checksum_address
+
+from fl_chain.chain.roster import Membership
+from fl_chain.deployment.members import Plan
+from fl_chain.errors import InputError
+from fl_chain.network.dialler import Endpoint
+from fl_chain.protocol.parameters import (
+    MAX_CLIENTS,
+    MAX_ENROLLED,
+    Address,
+    Deadlines,
+    EdgeKeys,
+    Roster,
+    Thresholds,
+)
+from fl_chain.simulation import keys
+from fl_chain.simulation.settings import Settings, validated
+
+_OWN_TABLES = ("format", "chain", "deadlines", "schema", "edge", "client")
+_AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
+_LOCAL = ("train.device", "data.", "flower.client")
+
+
+def lowered(table: Any) -> Any:
+    """Keys in any letter case."""
+    if isinstance(table, list):
+        return list(map(lowered, table))
+    if isinstance(table, Mapping):
+        return {key.lower().replace("-", "_"): lowered(value) for key, value in table.items()}
+    return table
+
+
+@dataclass(frozen=True)
+class FederationFile:
+    """`written` are the settings as they stand in the file."""
+
+    path: Path
+    plan: Plan
+    written: Mapping[str, Any]
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls.of(path, keys.read_toml(path))
+
+    @classmethod
+    def of(cls, path: Path, table: Mapping[str, Any]) -> Self:
+        own = {key: value for key, value in table.items() if key.lower() in _OWN_TABLES}
+        plan = validated(Plan, lowered(own), f" in {path}")
+        file = cls(path, plan, {key: value for key, value in table.items() if key not in own})
+        for what, values in (
+            (
+                "name",
+                [e.name.casefold() for e in plan.edge] + [c.name.casefold() for c in plan.client],
+            ),
+            ("edge", [to_checksum_address(edge.account) for edge in plan.edge]),
+            ("client", [to_checksum_address(client.account) for client in plan.client]),
+        ):
+            for value, count in Counter(values).items():
+                if count > 1:
+                    raise InputError(f"{path} lists the {what} {value} twice")
+        if len(plan.client) > MAX_ENROLLED:
+            raise InputError(f"{path} lists more than {MAX_ENROLLED:,} clients")
+        if not file.settings().private or file.settings().attack.name != "none":
+            raise InputError(f"private and attack.* are for simulations: remove them from {path}")
+        return file
+
+    def settings(self, local: Sequence[Mapping[str, Any]] = ()) -> Settings:
+        """With the files that they name found, and with a party's own `local` ones."""
+        for key, _ in (item for layer in local for item in keys.flatten(layer)):
+            if not key.startswith(_LOCAL) or key == "data.schema":
+                raise InputError(f"{key} is for all parties to agree on, so only the owner sets it")
+        return self._counted(keys.resolved(self.path, self.written), *local)
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return self.settings().thresholds
+
+    @property
+    def deadlines(self) -> Deadlines:
+        return Deadlines(**dict(self.plan.deadlines))
+
+    @property
+    def edges(self) -> list[EdgeKeys]:
+        return [EdgeKeys(edge.account, edge.sealing_key) for edge in self.plan.edge]
+
+    @property
+    def endpoints(self) -> dict[Address, Endpoint]:
+        return {edge.account: Endpoint(edge.url, edge.certificate) for edge in self.plan.edge}
+
+    @cached_property
+    def names(self) -> dict[Address, str]:
+        edges = {edge.account: edge.name for edge in self.plan.edge}
+        return edges | {client.account: client.name for client in self.plan.client}
+
+    def name_of(self, account: Address) -> str:
+        return self.names.get(account) or to_checksum_address(account)
+
+    def agreed(self) -> bytes:
+        """The settings that the chain holds for the parties, as JSON."""
+        flat = self._counted(self.written).flat()
+        agreed = {k: v for k, v in flat.items() if k.startswith(_AGREED) and k not in _LOCAL}
+        schema = self.plan.declared_schema and json.dumps(self.plan.declared_schema, sort_keys=True)
+        agreed["schema"] = schema and hashlib.sha256(str(schema).encode()).hexdigest()
+        present = {key: value for key, value in agreed.items() if value is not None}
+        return json.dumps(present, sort_keys=True, separators=(",", ":")).encode()
+
+    def differences(self, membership: Membership) -> list[str]:
+        """The list of clients and `rounds` may differ: they change often, and bind no party."""
+        deadlines = [
+            {f"deadlines.{name}": f"{seconds} s" for name, seconds in asdict(given).items()}
+            for given in (self.deadlines, membership.deadlines)
+        ]
+        return [
+            *self.pinned_differences(membership),
+            *_differences(*deadlines),
+            *self.training_differences(membership.settings),
+        ]
+
+    def pinned_differences(self, terms: Roster | Membership) -> list[str]:
+        """In what a client's privacy rests on."""
+        counts = [
+            {"hostile_clients": c.hostile, "colluding_edges": c.colluding, "faulty_edges": c.faulty}
+            for c in (self.thresholds, terms.thresholds)
+        ]
+        ours, theirs = set(self.edges), set(terms.edges)
+        edges = [
+            f"the edge {self.name_of(edge.account)} is {where}, with its keys"
+            for where, strays in (
+                ("only in the file", ours - theirs),
+                ("only on the chain", theirs - ours),
+            )
+            for edge in sorted(strays, key=lambda edge: edge.account)
+        ]
+        return _differences(*counts) + edges
+
+    def training_differences(self, on_chain: bytes) -> list[str]:
+        try:
+            return _differences(json.loads(self.agreed()), dict(json.loads(on_chain)))
+        except (ValueError, TypeError):
+            return ["the chain holds no settings that this version reads"]
+
+    def _counted(self, *layers: Mapping[str, Any]) -> Settings:
+        listed = min(len(self.plan.client), MAX_CLIENTS)
+        settings = Settings.of({"clients": listed, "edges": len(self.plan.edge)}, *layers)
+        if settings.clients > listed or settings.edges != len(self.plan.edge):
+            raise InputError(
+                f"{self.path} sets clients={settings.clients} and edges={settings.edges}, but "
+                f"lists {len(self.plan.client)} and {len(self.plan.edge)}"
+            )
+        return settings
+
+
+def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key!s:.80} is {ours.get(key)!r} in the file but {theirs.get(key)!r:.80} on the chain"
+        for key in sorted(ours.keys() | theirs.keys())
+        if ours.get(key) != theirs.get(key)
+    ]

@@ -1,0 +1,246 @@
+"""A party's calls to the edges over HTTP. Transfers go on from where a connection broke."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Self, cast
+
+import aiohttp
+
+from fl_chain.errors import Refusal
+from fl_chain.files import FileBlob
+from fl_chain.network import wire
+from fl_chain.network.loop import BackgroundLoop
+from fl_chain.network.parcels import emptied
+from fl_chain.network.passes import sign_request
+from fl_chain.node.transport import Answer, Request
+from fl_chain.protocol.identity import Identity, domain_separator
+from fl_chain.protocol.parameters import Address, Roster
+from fl_chain.sharing.blobs import PIECE_BYTES, Blob, Tail, pieces
+from fl_chain.sharing.prg import digest
+
+_SILENT_SECONDS = 60
+# An edge that failed, or took longer than this, is asked last for a while.
+_SLOW_SECONDS, _SLOW_FOR = 1, 300
+_FRUITLESS_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`certificate` is the SHA-256 of the edge's own; without it, an authority must vouch."""
+
+    url: str
+    certificate: bytes | None = None
+
+
+@cache
+def _pin(certificate: bytes | None) -> aiohttp.Fingerprint | bool:
+    """One object for each: aiohttp reuses a connection only for the very same."""
+    return aiohttp.Fingerprint(certificate) if certificate else True
+
+
+class Dialler:
+    """Shared by all of a party's threads."""
+
+    def __init__(self) -> None:
+        self._loop = BackgroundLoop()
+        self._http = self._loop.run(self._open())
+        self.sessions: dict[Address, bytes] = {}
+        self.delays: dict[Address, tuple[float, float]] = {}
+
+    def close(self) -> None:
+        self._loop.run(self._http.close())
+        self._loop.close()
+
+    def run(self, work: Any, seconds: float) -> Any:
+        """Every way in which a call can fail is a `Refusal`."""
+        try:
+            return self._loop.run(asyncio.wait_for(work, seconds))
+        except aiohttp.ServerFingerprintMismatch:
+            raise Refusal("its certificate is not the one in the federation's file") from None
+        except TimeoutError:
+            raise Refusal(f"it did not answer within {seconds:g} s") from None
+        except aiohttp.ClientError as error:
+            raise Refusal(f"it cannot be reached: {_plain(str(error) or repr(error))}") from None
+
+    def health(self, endpoint: Endpoint) -> dict[str, Any]:
+        try:
+            health = json.loads(self.run(self.get(endpoint, "/health"), 5))
+            return {"round": int(health["round"]), "problems": [*map(_plain, health["problems"])]}
+        except (ValueError, LookupError, TypeError):
+            raise Refusal("it does not answer as an edge") from None
+
+    def call(self, endpoint: Endpoint, method: str, path: str, **options: Any) -> Any:
+        url = endpoint.url.rstrip("/") + path
+        return self._http.request(
+            method, url, ssl=_pin(endpoint.certificate), allow_redirects=False, **options
+        )
+
+    async def get(self, endpoint: Endpoint, path: str) -> bytes:
+        async with self.call(endpoint, "GET", path) as response:
+            return await _small(response)
+
+    async def _open(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            read_bufsize=PIECE_BYTES,
+        )
+
+
+@dataclass(frozen=True)
+class HttpTransport:
+    """`endpoints` may change as edges come and go. `model_bytes` bounds what an edge may send back,
+    and `seconds` how long a request may take in a round of a given roster."""
+
+    dialler: Dialler
+    identity: Identity
+    endpoints: Mapping[Address, Endpoint]
+    model_bytes: Callable[[], int]
+    seconds: Callable[[Roster], float]
+    spool: Path
+    roster: Roster | None = None
+
+    def among(self, roster: Roster) -> Self:
+        return replace(self, roster=roster)
+
+    def send(self, edge: int, request: Request[Answer]) -> Answer:
+        assert self.roster is not None
+        account, start = self.roster.edges[edge].account, time.monotonic()
+        if (endpoint := self.endpoints.get(account)) is None:
+            raise Refusal("the federation's file has no address for it: get the current file")
+        audience = domain_separator(self.roster.chain_id, self.roster.contract) + account
+        limit = wire.answer_limit(request, self.model_bytes())
+        exchange = _Exchange(
+            self, endpoint, account, audience, limit, *wire.encode_request(request)
+        )
+        try:
+            data = self.dialler.run(exchange.complete(), self.seconds(self.roster))
+        finally:
+            self.dialler.delays[account] = (time.monotonic() - start, start + _SLOW_FOR)
+        return cast(Answer, wire.decode_answer(request, data))
+
+    def quickest_first(self, edges: Iterable[int]) -> list[int]:
+        def delay(edge: int) -> float:
+            assert self.roster is not None
+            seconds, until = self.dialler.delays.get(self.roster.edges[edge].account, (0, 0))
+            return seconds // _SLOW_SECONDS if time.monotonic() < until else 0
+
+        return sorted(edges, key=delay)
+
+    def clear_spool(self) -> None:
+        emptied(self.spool)
+
+
+@dataclass
+class _Exchange:
+    """One request, through as many connections as it takes while they get anywhere."""
+
+    transport: HttpTransport
+    endpoint: Endpoint
+    edge: Address
+    audience: bytes
+    limit: int
+    name: str
+    head: bytes
+    bulk: Blob
+    progress: int = 0
+
+    async def complete(self) -> Blob:
+        fruitless = 0
+        while True:
+            before = self.progress
+            try:
+                if (answer := await self._attempt()) is not None:
+                    return answer
+                failure: Exception = Refusal("it does not take the request")
+            except aiohttp.ClientConnectorError:
+                raise
+            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
+                failure = error
+            fruitless = 0 if self.progress > before else fruitless + 1
+            if fruitless == _FRUITLESS_TRIES:
+                raise failure
+
+    async def _attempt(self) -> Blob | None:
+        fits = len(self.head) + len(self.bulk) <= wire.body_limit(self.name)
+        body = self.head + bytes(self.bulk[:]) if fits else self.head
+        partial = self.transport.spool / digest("download", self.edge, self.head).hex()
+        held = partial.stat().st_size if partial.exists() else 0
+        async with self._call(f"/v1/{self.name}?from={held}", body, body) as response:
+            if response.status == 200:
+                return await self._download(response, partial, held)
+            if response.status != 202:
+                return None
+            try:
+                parcel = json.loads(await _small(response))
+                ticket, start = bytes.fromhex(parcel["ticket"]).hex(), int(parcel["from"])
+                if parcel["size"] != len(self.bulk) or not 0 <= start < len(self.bulk):
+                    raise ValueError
+            except (ValueError, LookupError, TypeError, OverflowError):
+                raise Refusal(f"it does not expect {len(self.bulk)} bytes") from None
+        self.progress, rest = max(self.progress, start + 1), Tail(self.bulk, start)
+        # Not a PUT, which aiohttp would repeat by itself, with a nonce that is spent.
+        async with self._call(f"/v1/parcels/{ticket}?from={start}", b"", rest):
+            return None
+
+    @asynccontextmanager
+    async def _call(
+        self, path: str, signed: bytes, body: Blob
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        dialler = self.transport.dialler
+        if self.edge not in dialler.sessions:
+            dialler.sessions[self.edge] = (await dialler.get(self.endpoint, "/v1/session"))[:16]
+        session, target = dialler.sessions[self.edge], f"POST {path}"
+        headers = {
+            "Authorization": sign_request(
+                self.transport.identity, self.audience, session, target, signed
+            ),
+            "Content-Length": str(len(body)),
+        }
+        data = _stream(body) if len(body) > PIECE_BYTES else bytes(body[:])
+        async with dialler.call(
+            self.endpoint, "POST", path, data=data, headers=headers
+        ) as response:
+            if response.status == 401:
+                dialler.sessions.pop(self.edge, None)
+            elif response.status >= 300 and response.status not in (408, 409):
+                raise Refusal(_plain((await _small(response)).decode(errors="replace")))
+            yield response
+
+    async def _download(self, response: aiohttp.ClientResponse, partial: Path, held: int) -> Blob:
+        length = response.content_length
+        if length is None or held + length > self.limit:
+            raise Refusal(f"its answer is longer than {self.limit} bytes")
+        if not held and length <= PIECE_BYTES:
+            return await response.read()
+        with partial.open("ab") as file:
+            while piece := await asyncio.wait_for(response.content.readany(), _SILENT_SECONDS):
+                self.progress += file.write(piece)
+        whole = FileBlob(partial)
+        partial.unlink()
+        return whole
+
+
+async def _stream(blob: Blob) -> AsyncIterator[bytes | memoryview]:
+    for piece in pieces(blob):
+        yield piece
+
+
+async def _small(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(wire.SMALL_BYTES)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial
+
+
+def _plain(text: object) -> str:
+    """Another party's words, fit for one line of a log."""
+    return "".join(c if c.isprintable() else " " for c in str(text)[:300])

@@ -1,0 +1,61 @@
+"""Bulks on their way in. Each grows on the disk, so a broken connection loses nothing."""
+
+import asyncio
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from fl_chain.protocol.parameters import Address
+from fl_chain.sharing.prg import digest
+
+
+@dataclass
+class Parcel:
+    """`slot` is whose upload it is. `writer` is the request that is filling it."""
+
+    ticket: str
+    slot: int
+    path: Path
+    size: int
+    writer: "asyncio.Task[object] | None" = None
+
+    @property
+    def held(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
+
+def emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700, parents=True)
+    return folder
+
+
+class Parcels:
+    """A caller has at most one for each slot, and only for the current round."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._round = emptied(folder), 0
+        self._open: dict[tuple[Address, str], Parcel] = {}
+
+    def expect(self, caller: Address, slot: int, head: bytes, size: int) -> Parcel:
+        ticket = digest("parcel", caller, head).hex()
+        for (sender, other), parcel in list(self._open.items()):
+            if sender == caller and parcel.slot == slot and other != ticket:
+                self.drop(caller, parcel)
+        fresh = Parcel(ticket, slot, self._folder / ticket, size)
+        return self._open.setdefault((caller, ticket), fresh)
+
+    def find(self, caller: Address, ticket: str) -> Parcel | None:
+        return self._open.get((caller, ticket))
+
+    def drop(self, caller: Address, parcel: Parcel) -> None:
+        if parcel.writer:
+            parcel.writer.cancel()
+        self._open.pop((caller, parcel.ticket), None)
+        parcel.path.unlink(missing_ok=True)
+
+    def turn_to(self, number: int) -> None:
+        if number != self._round:
+            self._round = number
+            for (caller, _), parcel in list(self._open.items()):
+                self.drop(caller, parcel)

@@ -1,0 +1,261 @@
+"""An edge's HTTP service. docs/network.md describes its requests."""
+
+import asyncio
+import logging
+import ssl
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+from aiohttp import web
+
+from fl_chain.errors import ChainError, Refusal, SetupError
+from fl_chain.files import FileBlob
+from fl_chain.network import wire
+from fl_chain.network.loop import BackgroundLoop
+from fl_chain.network.parcels import Parcels
+from fl_chain.network.passes import SCHEME, Doorkeeper, Pass, Unauthenticated
+from fl_chain.node import transport as requests
+from fl_chain.node.desk import Desk
+from fl_chain.protocol.identity import domain_separator
+from fl_chain.protocol.parameters import Address
+from fl_chain.sharing.blobs import Blob, Tail, pieces
+
+logger = logging.getLogger(__name__)
+
+IDLE_SECONDS = 30
+# Connections with no authenticated request under way. Beyond this many, the oldest are closed.
+_IDLE_CONNECTIONS = 400
+_AT_ONCE_FROM_A_CLIENT, _AT_ONCE_FROM_AN_EDGE = 4, 32
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Monitor(Protocol):
+    def health(self) -> dict[str, Any]:
+        """Has a list of `problems`."""
+
+    def metrics(self) -> bytes: ...
+
+    def answered(self, name: str, status: int, trouble: Exception | None) -> None:
+        """Also a sign that the edge may have something new to do."""
+
+
+class EdgeServer:
+    def __init__(self, desk: Desk, monitor: Monitor, spool: Path) -> None:
+        self._desk, self._monitor, self._parcels = desk, monitor, Parcels(spool)
+        roster = desk.status.roster
+        audience = domain_separator(roster.chain_id, roster.contract) + desk.identity.address
+        self._doorkeeper = Doorkeeper(audience, desk.knows)
+        # A client's request waits on peers, whose own clients wait on this edge: one pool for
+        # both could fill up with requests that wait for each other.
+        self._for_clients, self._for_others = ThreadPoolExecutor(16), ThreadPoolExecutor(8)
+        self._under_way = Counter[Address]()
+        self._idle_since: dict[object, float] = {}
+        self._busy: set[object] = set()
+
+    @contextmanager
+    def listening(self, host: str, port: int, tls: ssl.SSLContext | None) -> Iterator[int]:
+        """Serves from a thread of its own. Yields the port."""
+        loop = BackgroundLoop()
+        try:
+            runner, sweeper = loop.run(self._start(host, port, tls))
+            try:
+                yield runner.addresses[0][1]
+            finally:
+                loop.run(self._stop(runner, sweeper))
+        finally:
+            loop.close()
+            for pool in (self._for_clients, self._for_others):
+                pool.shutdown(wait=False, cancel_futures=True)
+
+    async def _start(
+        self, host: str, port: int, tls: ssl.SSLContext | None
+    ) -> tuple[web.AppRunner, "asyncio.Task[None]"]:
+        app = web.Application()
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/v1/session", self._session)
+        app.router.add_post("/v1/parcels/{ticket}", self._guarded("parcel", self._receive))
+        for name in wire.KINDS:
+            app.router.add_post(f"/v1/{name}", self._guarded(name, self._answer))
+        # aiohttp logs a traceback for each malformed request, which would let anyone fill the log.
+        quiet = logging.Logger("aiohttp", logging.CRITICAL)
+        limits: dict[str, Any] = {"max_headers": 32, "max_field_size": 1024, "lingering_time": 1}
+        runner = web.AppRunner(
+            app, access_log=None, logger=quiet, auto_decompress=False, shutdown_timeout=1, **limits
+        )
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host, port, ssl_context=tls).start()
+        except OSError as error:
+            await runner.cleanup()
+            raise SetupError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        return runner, asyncio.create_task(self._sweep(runner))
+
+    async def _stop(self, runner: web.AppRunner, sweeper: "asyncio.Task[None]") -> None:
+        sweeper.cancel()
+        await runner.cleanup()
+
+    async def _sweep(self, runner: web.AppRunner) -> None:
+        """Closes connections that are held open for nothing, and drops old rounds' parcels."""
+        assert runner.server is not None
+        while True:
+            now = time.monotonic()
+            idle = [c for c in runner.server.connections if c not in self._busy]
+            self._idle_since = {c: self._idle_since.get(c, now) for c in idle}
+            idle.sort(key=self._idle_since.__getitem__, reverse=True)
+            for place, connection in enumerate(idle):
+                stale = now - self._idle_since[connection] > IDLE_SECONDS
+                if (stale or place >= _IDLE_CONNECTIONS) and connection.transport:
+                    connection.transport.abort()
+            self._parcels.turn_to(self._desk.status.round)
+            await asyncio.sleep(0.25)
+
+    async def _health(self, _: web.Request) -> web.Response:
+        health = self._monitor.health()
+        return web.json_response(health, status=503 if health["problems"] else 200)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=self._monitor.metrics(), headers=kind)
+
+    async def _session(self, _: web.Request) -> web.Response:
+        return web.Response(body=self._doorkeeper.session())
+
+    def _guarded(
+        self, name: str, handler: Callable[[web.Request, Pass], Awaitable[web.StreamResponse]]
+    ) -> Handler:
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            trouble: Exception | None = None
+            try:
+                header = request.headers.get("Authorization", "")
+                admitted = self._doorkeeper.admit(header, f"{request.method} {request.raw_path}")
+                with self._counted(request, admitted.caller):
+                    response = await handler(request, admitted)
+            except web.HTTPException as refusal:
+                response = _refusal(refusal.status, refusal.text)
+            except Unauthenticated as refusal:
+                response = _refusal(401, refusal)
+                response.headers["WWW-Authenticate"] = SCHEME
+            except Refusal as refusal:
+                response = _refusal(403, refusal)
+            except (TimeoutError, ConnectionError, web.RequestPayloadError):
+                response = _refusal(408, "the request stopped short")
+            except ChainError:
+                response = _refusal(503, "this edge cannot reach the chain")
+            except OSError as error:
+                response, trouble = _refusal(507, "this edge cannot write to its disk"), error
+            except Exception:
+                logger.exception("a %s request failed", name)
+                response = _refusal(500, "this edge failed")
+            if not request.content.at_eof():
+                response.force_close()  # the rest of its body is never read
+            self._monitor.answered(name, response.status, trouble)
+            return response
+
+        return guarded
+
+    @contextmanager
+    def _counted(self, request: web.Request, caller: Address) -> Iterator[None]:
+        is_edge = self._desk.status.roster.edge_of(caller) is not None
+        if self._under_way[caller] >= (
+            _AT_ONCE_FROM_AN_EDGE if is_edge else _AT_ONCE_FROM_A_CLIENT
+        ):
+            raise web.HTTPTooManyRequests(text="the caller has too many requests under way")
+        self._under_way[caller] += 1
+        self._busy.add(connection := request.protocol)
+        self._idle_since.pop(connection, None)
+        try:
+            yield
+        finally:
+            self._under_way -= Counter([caller])
+            self._busy.discard(connection)
+
+    async def _answer(self, request: web.Request, admitted: Pass) -> web.StreamResponse:
+        name, caller = request.path.removeprefix("/v1/"), admitted.caller
+        length = _length(request, wire.body_limit(name))
+        async with asyncio.timeout(IDLE_SECONDS):
+            body = await request.content.readexactly(length)
+        admitted.check(body)
+        message = wire.decode_request(name, body)
+        pool = self._for_clients if isinstance(message, requests.Submit) else self._for_others
+        run = asyncio.get_running_loop().run_in_executor
+
+        _, head, bulk = wire.encode_request(message)
+        size = await run(self._for_others, self._desk.awaits, caller, message)
+        if size and not len(bulk):
+            self._parcels.turn_to(self._desk.status.round)
+            slot = message.upload.client if hasattr(message, "upload") else -1
+            parcel = self._parcels.expect(caller, slot, head, size)
+            if parcel.held < size:
+                state = {"ticket": parcel.ticket, "from": parcel.held, "size": size}
+                return web.json_response(state, status=202)
+            message = wire.with_bulk(message, FileBlob(parcel.path))
+            self._parcels.drop(caller, parcel)
+        answer = await run(pool, self._desk.handle, caller, message)
+        return await _send(request, wire.encode_answer(message, answer))
+
+    async def _receive(self, request: web.Request, admitted: Pass) -> web.StreamResponse:
+        parcel = self._parcels.find(admitted.caller, request.match_info["ticket"])
+        if parcel is None:
+            raise Refusal("this edge expects no such parcel")
+        if parcel.writer:  # on a connection that broke without a word
+            parcel.writer.cancel()
+        if _start(request) != parcel.held:
+            raise web.HTTPConflict(text=f"the parcel goes on from byte {parcel.held}")
+        _length(request, parcel.size - parcel.held)
+        parcel.writer = asyncio.current_task()
+        try:
+            # Unbuffered: a writer that is cancelled must add nothing later.
+            with parcel.path.open("ab", buffering=0) as file:
+                while piece := await asyncio.wait_for(request.content.readany(), IDLE_SECONDS):
+                    if parcel.writer is not asyncio.current_task():
+                        raise ConnectionError
+                    while piece:
+                        piece = piece[file.write(piece) :]
+        finally:
+            if parcel.writer is asyncio.current_task():
+                parcel.writer = None
+        return web.Response(status=204)
+
+
+def _length(request: web.Request, limit: int) -> int:
+    if request.content_length is None:
+        raise web.HTTPLengthRequired(text="the request must state its length")
+    if request.content_length > limit:
+        text = f"the body has {request.content_length} bytes, and the limit is {limit}"
+        raise web.HTTPRequestEntityTooLarge(limit, request.content_length, text=text)
+    return request.content_length
+
+
+def _start(request: web.Request) -> int:
+    text = request.query.get("from", "0")
+    if not (text.isascii() and text.isdecimal() and len(text) < 20):
+        raise Refusal("`from` must be a count of bytes")
+    return int(text)
+
+
+async def _send(request: web.Request, parts: list[Blob]) -> web.StreamResponse:
+    skipped, rest = _start(request), []
+    for part in parts:
+        rest.append(Tail(part, min(skipped, len(part))))
+        skipped = max(skipped - len(part), 0)
+    response = web.StreamResponse()
+    response.content_length = sum(map(len, rest))
+    await response.prepare(request)
+    try:
+        for piece in (piece for part in rest for piece in pieces(part)):
+            await asyncio.wait_for(response.write(piece), IDLE_SECONDS)
+    except (TimeoutError, ConnectionError):
+        if request.transport:
+            request.transport.abort()
+    return response
+
+
+def _refusal(status: int, reason: object) -> web.Response:
+    return web.Response(status=status, text=str(reason))

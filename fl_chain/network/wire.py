@@ -1,0 +1,106 @@
+"""A request as a name, a small head and perhaps a large bulk; an answer as bytes."""
+
+from dataclasses import astuple, fields, replace
+from functools import cache
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from fl_chain.errors import Refusal
+from fl_chain.node import transport as requests
+from fl_chain.node.transport import Request
+from fl_chain.protocol.messages import MAX_HEAD_BYTES, Receipt, Upload
+from fl_chain.sharing.blobs import Blob
+
+KINDS: dict[str, Any] = {
+    "get-model": requests.GetModel,
+    "put-model": requests.PutModel,
+    "submit": requests.Submit,
+    "offer": requests.Offer,
+    "relay": requests.Relay,
+    "get-upload": requests.GetUpload,
+    "get-seeds": requests.GetSeeds,
+    "get-share-of-sum": requests.GetShareOfSum,
+}
+SMALL_BYTES = 2**16
+_NAMES = {kind: name for name, kind in KINDS.items()}
+_HASH_BYTES = 32
+_JSON = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
+
+
+def body_limit(name: str) -> int:
+    """A bulk that fits may follow its head in the same body."""
+    return MAX_HEAD_BYTES if name in ("put-model", "submit", "relay") else SMALL_BYTES
+
+
+def answer_limit(request: Request[Any], model_bytes: int) -> int:
+    match request:
+        case requests.GetModel():
+            return model_bytes + SMALL_BYTES
+        case requests.GetUpload() | requests.GetShareOfSum():
+            return 4 * model_bytes + MAX_HEAD_BYTES  # a word for each half-precision value
+    return SMALL_BYTES
+
+
+def encode_request(request: Request[Any]) -> tuple[str, bytes, Blob]:
+    name = _NAMES[type(request)]
+    match request:
+        case requests.Submit(upload) | requests.Relay(upload):
+            return name, upload.head(), upload.masked_vector
+        case requests.PutModel(model_hash, data):
+            return name, model_hash, data
+    return name, _adapter(name).dump_json(astuple(request)), b""  # type: ignore[call-overload]
+
+
+def decode_request(name: str, body: bytes) -> Request[Any]:
+    kind = KINDS[name]
+    if kind is requests.PutModel:
+        return requests.PutModel(body[:_HASH_BYTES], body[_HASH_BYTES:])
+    carries_upload = kind in (requests.Submit, requests.Relay)
+    request: Request[Any] = kind(*([Upload.decode(body)] if carries_upload else _read(name, body)))
+    return request
+
+
+def with_bulk(request: Request[Any], bulk: Blob) -> Request[Any]:
+    if isinstance(request, requests.Submit | requests.Relay):
+        return replace(request, upload=replace(request.upload, masked_vector=bulk))
+    assert isinstance(request, requests.PutModel)
+    return replace(request, data=bulk)
+
+
+def encode_answer(request: Request[Any], answer: Any) -> list[Blob]:
+    match request:
+        case requests.Submit() | requests.Relay():
+            return [_adapter("receipts").dump_json(list(map(astuple, answer)))]
+        case requests.Offer():
+            return [_adapter("clients").dump_json(answer)]
+        case requests.GetUpload():
+            return [answer.head(), answer.masked_vector]
+    return [answer or b""]
+
+
+def decode_answer(request: Request[Any], data: Blob) -> Any:
+    match request:
+        case requests.Submit() | requests.Relay():
+            return [Receipt(*receipt) for receipt in _read("receipts", bytes(data[:]))]
+        case requests.Offer():
+            return _read("clients", bytes(data[:]))
+        case requests.GetUpload():
+            return Upload.decode(data)
+        case requests.PutModel():
+            return None
+    return data
+
+
+def _read(name: str, data: bytes) -> Any:
+    try:
+        return _adapter(name).validate_json(data, strict=True)
+    except ValidationError as invalid:
+        raise Refusal(f"the message is malformed: {invalid.errors()[0]['msg']}") from None
+
+
+@cache
+def _adapter(name: str) -> TypeAdapter[Any]:
+    answers: dict[str, Any] = {"receipts": list[tuple[int, bytes]], "clients": set[int]}
+    shape = answers.get(name) or tuple.__class_getitem__(tuple(f.type for f in fields(KINDS[name])))
+    return TypeAdapter(shape, config=_JSON)

@@ -1,0 +1,48 @@
+"""When an edge does work that need not be its own, or that waits on a peer."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+
+logger = logging.getLogger(__name__)
+
+
+class InTurn:
+    """For edges that take turns in one thread: none can hold up, or race, another."""
+
+    def errand(self, name: Hashable, work: Callable[[], bool]) -> bool:
+        """Sees that `work` is under way. True if it has just made progress."""
+        return work()
+
+    def may_begin(self, chore: Hashable, wait: float) -> bool:
+        """Whether a chore that any edge may do has been left undone for `wait` seconds."""
+        return True
+
+
+class SideBySide(InTurn):
+    """Each errand has its own thread, so that a slow peer delays nothing else."""
+
+    def __init__(self) -> None:
+        self.news = threading.Event()
+        self._errands: dict[Hashable, threading.Thread] = {}
+        self._due_since: dict[Hashable, float] = {}
+
+    def errand(self, name: Hashable, work: Callable[[], bool]) -> bool:
+        self._errands = {key: thread for key, thread in self._errands.items() if thread.is_alive()}
+        if name not in self._errands:
+            self._errands[name] = threading.Thread(target=self._run, args=[work], daemon=True)
+            self._errands[name].start()
+        return False
+
+    def may_begin(self, chore: Hashable, wait: float) -> bool:
+        if chore not in self._due_since:
+            self._due_since = {**dict(list(self._due_since.items())[-64:]), chore: time.monotonic()}
+        return time.monotonic() >= self._due_since[chore] + wait
+
+    def _run(self, work: Callable[[], bool]) -> None:
+        try:
+            if work():
+                self.news.set()
+        except Exception as error:
+            logger.warning("an exchange with a peer failed: %s", error)

@@ -1,0 +1,224 @@
+"""The commands of a deployed federation, as its owner and its operators type them."""
+
+import json
+import re
+import ssl
+import stat
+import subprocess
+import urllib.error
+import urllib.request
+
+import psutil
+import pytest
+import safetensors.numpy
+from eth_account import Account
+from prometheus_client.parser import text_string_to_metric_families
+
+from fl_chain.chain.state import Phase
+from fl_chain.deployment.keys import development_accounts
+from fl_chain.network.tls import fingerprint
+from fl_chain.protocol.identity import Identity
+from tests.deployment import chaos, soak
+from tests.deployment.cluster import Cluster, write_key
+from tests.deployment.oracle import wrongs
+from tools.artifacts import ROOT
+
+
+def fetch(cluster, edge, path):
+    unverified = ssl._create_unverified_context()
+    try:
+        response = urllib.request.urlopen(
+            f"https://127.0.0.1:{cluster.ports[edge]}{path}", context=unverified
+        )
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read().decode()
+
+
+def test_the_consortium_example_reaches_the_simulations_model(tmp_path):
+    script = [ROOT / "examples/consortium/run.sh", tmp_path]
+    done = subprocess.run(script, capture_output=True, text=True, check=False, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    expected = json.loads((tmp_path / "simulation/summary.json").read_text())["model_hash"]
+    assert f"models: 5, stopped; the latest is {expected}" in done.stdout
+    assert stat.S_IMODE((tmp_path / "edge1.json").stat().st_mode) == 0o600
+    assert Account.decrypt((tmp_path / "edge1.json").read_text(), "only-an-example")
+
+
+def test_a_short_chaos_run_finds_nothing_wrong(tmp_path, capsys):
+    assert chaos.run(16, 1, tmp_path) == []
+    assert re.fullmatch(r"1\d faults, 0 wrong", capsys.readouterr().out.splitlines()[-1])
+
+
+def test_an_edges_disk_and_open_files_stay_flat_and_a_stop_deletes_the_seeds(tmp_path):
+    early, late = soak.run(14, tmp_path)
+    assert late.files <= early.files + 8  # the uploads of the round under way
+    assert late.descriptors <= early.descriptors + 12
+    assert not list(tmp_path.glob("edge*.state/*/uploads/*"))
+
+
+def test_the_owner_changes_members_and_terms_while_rounds_go_on(tmp_path):
+    with Cluster(
+        tmp_path, rounds=2, confirmations=1, deadlines={"upload": 8, "relay": 2}
+    ) as cluster:
+        cluster.deploy().start_all()
+        assert [cluster.finish(name) for name in cluster.clients] == [0] * 6
+
+        for name in ("client6", "client1b", "edge5"):
+            cluster.add_party(name)
+        cluster.owner("enrol", "client6.card.toml", "edge5.card.toml")
+        cluster.owner("remove", "CLIENT0", "edge0")
+        cluster.owner("rotate", "client1", "client1b.card.toml")
+        assert "must be from 0 to 1" in cluster.owner("set", "hostile_clients=2", fails=True)
+        assert "only a new deployment" in cluster.owner("set", "faulty_edges=0", fails=True)
+        cluster.kill("edge0")
+        clients = ["client1b", *cluster.clients[2:], "client6"]
+        cluster.start("edge5")
+        cluster.owner("set", "rounds=1000", "deadlines.upload=2m", "train.rate=0.1")
+        for name in clients:
+            cluster.start(name)
+        status = cluster.wait(lambda status: status.commits >= 4)
+        assert (sorted(status.roster.ids), status.roster.deadlines.upload) == (
+            [1, 2, 3, 4, 5, 6],
+            120,
+        )
+        assert cluster.path.read_text().startswith("# Our consortium")
+
+        cluster.owner("stop")
+        assert [cluster.finish(name) for name in clients] == [0] * 6
+        report = json.loads(cluster.run("status", cluster.path, "--json"))
+        assert (report["stopped"], report["differences"]) == (True, [])
+        assert [(e["name"], e["problems"]) for e in report["edges"]] == [
+            (f"edge{n}", []) for n in range(1, 6)
+        ]
+        assert wrongs(cluster) == []
+
+        cluster.run("model", cluster.path, "--key", "client6.json")
+        saved = (tmp_path / "model.safetensors").read_bytes()
+        assert saved == (cluster.state("client6") / "model.safetensors").read_bytes()
+        assert safetensors.numpy.load(saved)["output.bias"].shape == (2,)
+        removed = cluster.run(
+            "model", cluster.path, "--key", "client0.json", "--out", "x", fails=True
+        )
+        assert "by an enrolled party" in removed
+
+        cluster.owner("hand-over", "--to", report["edges"][0]["account"])
+        cluster.run("owner", "hand-over", cluster.path, "--key", "edge1.json")
+        assert "the owner is " + report["edges"][0]["account"] in cluster.owner("stop", fails=True)
+
+
+def test_a_client_does_not_share_with_edges_that_its_file_lacks(tmp_path):
+    with Cluster(tmp_path, wired=True) as cluster:
+        cluster.deploy().start_all().wait(lambda status: status.commits)
+        cluster.add_party("edge5")
+        cluster.owner("rotate", "edge4", "edge5.card.toml")
+        new = cluster.identities["edge5"].address
+        number = cluster.wait(lambda status: status.roster.edge_of(new) is not None).round
+        for name in cluster.clients:
+            cluster.await_log(name, "is only on the chain")
+            assert not list((cluster.state(name) / "uploads").glob(f"{number}-*"))
+        for name in cluster.clients:  # no restart is needed
+            (tmp_path / f"{name}.toml").write_text(cluster.path.read_text())
+        cluster.wait(lambda status: status.round > number)
+        assert cluster.contract.past(number).phase == Phase.COMMITTED
+
+
+def test_health_and_metrics_show_an_edge_that_is_out_of_ether(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.deploy().start_all().wait(lambda status: status.commits)
+        assert fetch(cluster, "edge0", "/health")[0] == 200
+        families = text_string_to_metric_families(fetch(cluster, "edge0", "/metrics")[1])
+        values = {sample.name: sample.value for family in families for sample in family.samples}
+        assert values["fl_chain_round"] >= 1 < values["fl_chain_gas_used"]
+
+        account = "0x" + cluster.identities["edge0"].address.hex()
+        cluster.node.request("anvil_setBalance", account, "0x1")
+        cluster.await_log("edge0", "is out of ether: it has 1e-18 ether")
+        status, body = fetch(cluster, "edge0", "/health")
+        assert (status, json.loads(body)["problems"][0]) == (503, "its account is out of ether")
+        assert psutil.Process(cluster.pid("client0")).connections()
+        assert all(
+            c.status != "LISTEN" for c in psutil.Process(cluster.pid("client0")).connections()
+        )
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("deployed")) as cluster:
+        yield cluster.deploy()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (
+            "hostile_clients = 1",
+            "hostile_clients = 0",
+            "hostile_clients is 0 in the file but 1 on the chain",
+        ),
+        (
+            "relay = 4",
+            'relay = "1m"',
+            "deadlines.relay is '60 s' in the file but '4 s' on the chain",
+        ),
+        ("format = 1", "train.rate = 0.5", "train.rate is 0.5 in the file but 0.1 on the chain"),
+        ("format = 1", 'rule = "mean"', "rule is 'mean' in the file but 'spectral' on the chain"),
+        ("shape = [4]", "shape = [5]", "schema is '"),
+        ("id = 31337", "id = 5", "chain.id is 5 in the file but 31337 at the node"),
+        ("https://127.0.0.1", "http://edge.example", "plain HTTP is only for loopback"),
+        ("format = 1", "format = 2", "format in "),
+        ('"client1"', '"Client0"', "lists the name client0 twice"),
+        ("relay = 4", "relai = 4", "deadlines.relai is unknown"),
+    ],
+)
+def test_a_party_whose_file_differs_refuses_to_start_and_says_which(deployed, old, new, cause):
+    (deployed.folder / "mine.toml").write_text(deployed.path.read_text().replace(old, new))
+    said = deployed.run("edge", "mine.toml", "--key", "edge0.json", fails=True)
+    assert (cause in said, said.count("\n")) == (True, 0), said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("edge FILE --key client0.json", "lists as no edge"),
+        ("edge FILE --key edge0.json --behind-proxy --listen 0.0.0.0:1", "only for loopback"),
+        ("edge FILE --key edge0.json --state .", "holds something else"),
+        ("edge FILE --key edge0.card.toml", "not an Ethereum keystore"),
+        (
+            "edge FILE --key edge0.json --passphrase-file edge0.card.toml",
+            "passphrase of edge0.json is wrong",
+        ),
+        ("client FILE --key edge0.json --data client0.npz", "not enrolled as a client"),
+        ("client FILE --key client0.json", "give --data"),
+        ("client FILE --key client0.json --set train.rate=9", "only the owner sets it"),
+        ("deploy FILE --key owner.json", "names a contract already"),
+        ("owner stop FILE --key edge0.json", "the owner is 0x"),
+        ("owner remove FILE nobody --key owner.json", "no member 'nobody'"),
+        ("owner publish FILE --key owner.json", "only 0 edges took the model"),
+        ("keygen owner.json", "never overwritten"),
+        ("keygen new.json --url http://edge.example", "only for loopback"),
+    ],
+)
+def test_a_mistake_names_its_cause_and_changes_no_file(deployed, arguments, cause):
+    before = deployed.path.read_bytes()
+    assert cause in deployed.run(*arguments.replace("FILE", deployed.path.name).split(), fails=True)
+    assert deployed.path.read_bytes() == before
+
+
+@pytest.mark.parametrize("secret", ["anvil", "one"])
+def test_well_known_keys_are_refused_on_a_chain_that_is_not_local(tmp_path, secret):
+    Account.enable_unaudited_hdwallet_features()
+    anvils = Account.from_mnemonic("test " * 11 + "junk", account_path="m/44'/60'/0'/0/3")
+    identity = Identity(bytes(anvils.key) if secret == "anvil" else (1).to_bytes(32, "big"))
+    assert (identity.address in development_accounts()) == (secret == "anvil")
+    with Cluster(tmp_path, anvil_options=["--chain-id", "2026"]) as cluster:
+        write_key(tmp_path / "owner.json", identity)
+        said = cluster.run("deploy", cluster.path, "--key", "owner.json", fails=True)
+    assert re.search("anyone can know the key of 0x.* refused on chain 2026", said)
+
+
+def test_a_key_gives_the_same_card_for_ever():
+    identity = Identity(bytes(range(32)))
+    assert identity.edge_keys.sealing_key.hex()[:32] == "8c7fe14e981477a8fff36229db4ac4cc"
+    assert fingerprint(identity).hex()[:32] == "6b91df351b157fccb14b02343e4ea7ee"
