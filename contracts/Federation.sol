@@ -291,6 +291,10 @@ contract Federation is IFederation, EIP712 {
         return _rounds[number];
     }
 
+    function committed(uint256 number, bytes32 model) external view returns (bool) {
+        return _votes[number][model] > FAULTY;
+    }
+
     /// @notice Lists a set of clients or edges, such as a `Round`'s cohort.
     function members(uint256 bitmap) external pure returns (uint256[] memory) {
         return bitmap.members();

@@ -80,6 +80,9 @@ interface IRoster {
         uint16 place;
     }
 
+    /// @notice With these three, anyone can work out every seating from the events alone.
+    event Chartered(Charter charter, string ruleName);
+    event Serving(address federation, address watermarks);
     event Amended(uint256 indexed seating, Amendment amendment);
 
     error BadEdgeCount(uint256 edges, uint256 colluding, uint256 faulty);

@@ -17,7 +17,10 @@ contract Roster is IRoster, Ownable2Step {
     uint256 private constant MAX_EDGES = 64;
     uint256 private constant MAX_SEEDS = 512;
 
+    /// @notice No event of the federation is older than this block.
+    uint256 public immutable FIRST_BLOCK;
     Charter public charter;
+    address public watermarks;
     address public federation;
     /// @notice The seating that the latest amendment made. Where clients are drawn, it has none.
     uint32 public latest;
@@ -30,14 +33,17 @@ contract Roster is IRoster, Ownable2Step {
 
     constructor(Charter memory fixedTerms, Amendment memory first) Ownable(msg.sender) {
         if (fixedTerms.maxNorm == 0) revert ZeroLimit();
-        charter = fixedTerms;
+        (FIRST_BLOCK, charter) = (block.number, fixedTerms);
+        emit Chartered(fixedTerms, fixedTerms.rule.name());
         _amend(first);
     }
 
-    /// @notice Names the one federation that may draw seats and add to records.
-    function serve(address only) external onlyOwner {
+    /// @notice Names the one federation that may draw seats and add to records, and its
+    /// registry of watermarks.
+    function serve(address only, address registry) external onlyOwner {
         if (federation != address(0)) revert AlreadyServing(federation);
-        federation = only;
+        (federation, watermarks) = (only, registry);
+        emit Serving(only, registry);
     }
 
     // solhint-disable-next-line gas-calldata-parameters

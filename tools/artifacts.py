@@ -15,7 +15,7 @@ def compile_artifacts() -> dict[str, str]:
     """The text of each deployable contract's artifact, by file name."""
     compiler = yaml.safe_load((ROOT / "brownie-config.yaml").read_text())["compiler"]
     solc = compiler["solc"]
-    paths = [ROOT / "contracts/Federation.sol", ROOT / "contracts/Roster.sol"]
+    paths = [ROOT / f"contracts/{name}.sol" for name in ("Federation", "Roster", "Watermarks")]
     paths += sorted(ROOT.glob("contracts/rules/*.sol"))
     sources = {path.relative_to(ROOT).as_posix(): path for path in paths}
     request = {
@@ -25,16 +25,25 @@ def compile_artifacts() -> dict[str, str]:
             "evmVersion": compiler["evm_version"],
             "optimizer": solc["optimizer"],
             "remappings": solc["remappings"],
-            "outputSelection": {name: {"*": ["abi", "evm.bytecode.object"]} for name in sources},
+            "outputSelection": {
+                name: {"*": ["abi", "evm.bytecode.object", "metadata"]} for name in sources
+            },
         },
     }
     with chdir(ROOT):
         output = solcx.compile_standard(request, solc_binary=f"tools/solc-v{solc['version']}")
-    artifacts = {}
+    artifacts, used = {}, set[str]()
     for name, path in sources.items():
         contract = output["contracts"][name][path.stem]
         artifact = {"abi": contract["abi"], "bytecode": contract["evm"]["bytecode"]["object"]}
         artifacts[f"{path.stem}.json"] = json.dumps(artifact, indent=1) + "\n"
+        artifacts[f"{path.stem}.metadata.json"] = contract["metadata"]
+        used.update(json.loads(contract["metadata"])["sources"])
+    # Explorers want the sources; OpenZeppelin's come from npm when they are asked for.
+    own = {
+        name: (ROOT / name).read_text() for name in sorted(used) if name.startswith("contracts/")
+    }
+    artifacts["sources.json"] = json.dumps(own, indent=1) + "\n"
     return artifacts
 
 

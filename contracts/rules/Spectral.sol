@@ -4,16 +4,18 @@ pragma solidity ^0.8.24;
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Cohort, Flag, IRule, Verdict} from "../IRule.sol";
 import {Heap} from "../libraries/Heap.sol";
-import {FULL, Likeness, Likenesses} from "./spectral/Likeness.sol";
+import {BITS, FULL, Likeness, Likenesses} from "./spectral/Likeness.sol";
 import {Peeling} from "./spectral/Peeling.sol";
-import {Screen} from "./spectral/Screen.sol";
+import {Crowd, Screen} from "./spectral/Screen.sol";
 
 /// @notice The default rule; docs/filter.md says why it works. It flags clear outliers, discounts
-/// noise and copies, peels weight off the directions in which a minority pulls, and steps by the
+/// noise, copies and disagreement, peels weight off the directions in which a minority pulls, and steps by the
 /// median norm. `fl_chain/protocol/spectral.py` is its twin.
 contract Spectral is IRule {
     /// @dev A client that stands for this many times the usual number of clients is flagged.
     uint256 private constant CLONE_RATIO = 3;
+    /// @dev Below this skew the data counts as even.
+    uint256 private constant EVEN_SKEW = FULL / 4;
 
     function name() external pure returns (string memory) {
         return "spectral";
@@ -31,9 +33,9 @@ contract Spectral is IRule {
         uint256[] memory norms = cohort.norms;
         uint256 hostile = cohort.hostile;
         uint256 trusted = Math.max(norms.length - hostile, hostile + 3);
-        Likeness memory likeness = Likenesses.measure(cohort.measurements, norms.length);
-        uint256[] memory scores = Screen.outliers(likeness, norms, trusted);
-        (uint256[] memory weights, uint256 flagged) = _discount(likeness, scores, trusted);
+        Likeness memory likeness = Likenesses.measure(cohort.measurements, norms.length, trusted);
+        (uint256[] memory scores, Crowd memory crowd) = Screen.outliers(likeness, norms, trusted);
+        (uint256[] memory weights, uint256 flagged) = _discount(likeness, crowd, scores, trusted);
         // Above f + 2½, the crowd floor lowers no weight by more than half.
         uint256 leastTotal = Math.max(2 * (norms.length - 2 * hostile), 2 * hostile + 5) * FULL / 2;
         verdict.weights = Peeling.peel(likeness, weights, leastTotal);
@@ -41,14 +43,16 @@ contract Spectral is IRule {
         return (nextState, verdict);
     }
 
-    /// @dev Starting weights: less for private noise and for copies. Adds plain copies to `scores`.
-    function _discount(Likeness memory likeness, uint256[] memory scores, uint256 trusted)
-        private
-        pure
-        returns (uint256[] memory weights, uint256 flagged)
-    {
+    /// @dev Starting weights: less for private noise, for copies, and for an agreement more than
+    /// one deviation below the crowd's. Adds plain copies to `scores`.
+    function _discount(
+        Likeness memory likeness,
+        Crowd memory crowd,
+        uint256[] memory scores,
+        uint256 trusted
+    ) private pure returns (uint256[] memory weights, uint256 flagged) {
         unchecked {
-            uint256 enough = (likeness.typicalShared * 6) / 10;
+            (uint256 enough, uint256 deviation) = _tolerances(likeness, crowd);
             uint256 usual = Heap.smallest(likeness.echoes, trusted - 1);
             weights = new uint256[](scores.length);
             for (uint256 i = 0; i < scores.length; ++i) {
@@ -64,8 +68,26 @@ contract Spectral is IRule {
                 }
                 uint256 weight = FULL * Math.min(likeness.shared[i], enough);
                 weight = (weight * Math.min(echoes, usual) ** 2) / (enough * echoes * echoes);
+                if (crowd.agreement[i] + deviation < crowd.usual) {
+                    weight = (weight * deviation ** 2) / (crowd.usual - crowd.agreement[i]) ** 2;
+                }
                 weights[i] = weight == 0 ? 1 : weight;
             }
+        }
+    }
+
+    /// @dev How much a client must share with its nearest to keep its whole weight, and the
+    /// deviation of the agreements, which skewed data widens.
+    function _tolerances(Likeness memory likeness, Crowd memory crowd)
+        private
+        pure
+        returns (uint256 enough, uint256 deviation)
+    {
+        unchecked {
+            uint256 skew = Math.saturatingSub(likeness.lowShared + 2 * FULL, crowd.usual);
+            enough = (likeness.typicalShared * 6) / 10;
+            if (skew < EVEN_SKEW) enough = Math.min(enough, likeness.lowShared);
+            deviation = Math.max(crowd.deviation, ((skew * skew) >> BITS) / 3) + 1;
         }
     }
 

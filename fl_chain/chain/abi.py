@@ -1,6 +1,7 @@
 """A compiled contract, and its calls, events and errors by name."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,21 @@ class _Entry:
         self.outputs = [collapse_if_tuple(parameter) for parameter in abi.get("outputs", [])]
         self.topic = keccak(f"{self.name}({','.join(self.inputs)})".encode())
 
+    def named(self, values: Sequence[Any]) -> dict[str, Any]:
+        return _named(self.parameters, values)
+
+
+def _named(parameters: list[dict[str, Any]], values: Sequence[Any]) -> dict[str, Any]:
+    """Structs become dictionaries too."""
+    named = {}
+    for parameter, value in zip(parameters, values, strict=True):
+        if parameter["type"] == "tuple":
+            value = _named(parameter["components"], value)
+        elif parameter["type"] == "tuple[]":
+            value = [_named(parameter["components"], item) for item in value]
+        named[parameter["name"]] = value
+    return named
+
 
 class Artifact:
     """Reads `NAME.json` with the keys `abi` and `bytecode`: our own format, and brownie's."""
@@ -56,6 +72,15 @@ class Artifact:
     def decode_result(self, function: str, data: bytes) -> tuple[Any, ...]:
         return codec.decode(self._by_name[function].outputs, data)
 
+    def decode_call(self, data: bytes) -> tuple[str, dict[str, Any]]:
+        entry = self._by_selector[data[:4]]
+        return entry.name, entry.named(codec.decode(entry.inputs, data[4:]))
+
+    def name_of(self, selector: bytes) -> str | None:
+        """Of a function, or by its topic of an event."""
+        entry = self._by_selector.get(selector[:4])
+        return entry.name if entry else None
+
     def topic(self, event: str) -> bytes:
         return self._by_name[event].topic
 
@@ -65,8 +90,7 @@ class Artifact:
         # Indexed arguments come first in our events, and all are integers.
         values = [int.from_bytes(topic, "big") for topic in topics]
         values += codec.decode(entry.inputs[len(topics) :], from_hex(log["data"]))
-        args = {p["name"]: value for p, value in zip(entry.parameters, values, strict=True)}
-        return Event(entry.name, args, log["transactionHash"])
+        return Event(entry.name, entry.named(values), log["transactionHash"])
 
     def describe_revert(self, data: bytes) -> str:
         entry = self._by_selector.get(data[:4])

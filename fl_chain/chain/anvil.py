@@ -33,11 +33,13 @@ def anvil_binary() -> Path:
 
 
 @contextmanager
-def run_anvil(*options: str) -> Iterator[Anvil]:
-    """Listens on a free loopback port, and enforces real chains' cap on a transaction's gas."""
+def run_anvil(*options: str, port: int = 0) -> Iterator[Anvil]:
+    """Listens on a free loopback port, and enforces real chains' cap on a transaction's gas. On a
+    given `port`, web pages may call it too."""
     with tempfile.TemporaryDirectory(prefix="fl-chain-anvil-") as folder:
         log = Path(folder, "log")
-        command = [str(anvil_binary()), "--port", "0", "--host", "127.0.0.1", "--no-cors"]
+        command = [str(anvil_binary()), "--port", str(port), "--host", "127.0.0.1"]
+        command += [] if port else ["--no-cors"]
         command += ["--enable-tx-gas-limit", "--accounts", "1", "--cache-path", folder]
         command += ["--prune-history", str(KEPT_STATES), *options]
         with log.open("wb") as out:

@@ -20,6 +20,19 @@ from fl_chain.protocol.parameters import Address
 
 FILE_NAME = "chain.jsonl"
 _FORMAT = 1
+_HEADER_KEYS = {"format", "chain_id", "hardfork", "contract"}
+_ENTRY_KEYS = {
+    "hash",
+    "from",
+    "to",
+    "created",
+    "block",
+    "timestamp",
+    "gas",
+    "succeeded",
+    "logs",
+    "raw",
+}
 
 
 class Archive:
@@ -45,17 +58,7 @@ class Archive:
         """Gives the count of transactions in the file."""
         lines = []
         for transaction in self._node.sent[self._saved :]:
-            receipt = transaction.receipt
-            block = self._node.request("eth_getBlockByNumber", receipt["blockNumber"], False)
-            entry = {
-                "hash": transaction.hash,
-                "from": receipt["from"],
-                "block": int(block["number"], 16),
-                "timestamp": int(block["timestamp"], 16),
-                "gas": transaction.gas,
-                "raw": to_hex(transaction.raw),
-                "logs": _logs(receipt),
-            }
+            entry = entry_of(self._node, transaction.receipt) | {"raw": to_hex(transaction.raw)}
             lines.append(json.dumps(entry) + "\n")
         with self._path.open("a", encoding="utf-8") as file:
             file.write("".join(lines))
@@ -73,22 +76,53 @@ def cut_chain(folder: Path, transactions: int) -> None:
         file.truncate(sum(map(len, lines)))
 
 
-@contextmanager
-def restore_chain(folder: str | Path) -> Iterator[FederationContract]:
-    """Replays a run folder's chain on a private Anvil, and yields its contract."""
-    path = Path(folder, FILE_NAME)
+def entry_of(node: Node, receipt: dict[str, Any]) -> dict[str, Any]:
+    block = node.request("eth_getBlockByNumber", receipt["blockNumber"], False)
+    return {
+        "hash": receipt["transactionHash"],
+        "from": receipt["from"],
+        "to": receipt["to"],
+        "created": receipt["contractAddress"],
+        "block": int(block["number"], 16),
+        "timestamp": int(block["timestamp"], 16),
+        "gas": int(receipt["gasUsed"], 16),
+        "succeeded": int(receipt["status"], 16) == 1,
+        "logs": _logs(receipt),
+    }
+
+
+def read_archive(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The header and the transactions."""
+    path = folder / FILE_NAME
     try:
-        # A run that was killed may have left its last line unfinished.
-        header, *entries = map(json.loads, path.read_bytes().rpartition(b"\n")[0].splitlines())
+        with path.open("rb") as file:
+            # A run that was killed may have left its last line unfinished.
+            header, first, *rest = (json.loads(line) for line in file if line.endswith(b"\n"))
         if header["format"] != _FORMAT:
             raise InputError(f"its format is {header['format']}, so upgrade fl-chain")
-        first = entries[0]
-        options = ["--chain-id", str(header["chain_id"]), "--hardfork", header["hardfork"]]
-        options += ["--number", str(first["block"] - 1), "--timestamp", str(first["timestamp"])]
-    except (OSError, ValueError, LookupError) as error:
+        if header.keys() != _HEADER_KEYS or any(e.keys() != _ENTRY_KEYS for e in (first, *rest)):
+            raise ValueError("a line lacks a field")
+    except FileNotFoundError:
+        raise InputError(
+            f"{folder} has no {FILE_NAME}: is it the folder of a private run?"
+        ) from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"cannot read {path} as a run's chain: {error}") from error
+    return header, [first, *rest]
 
-    with run_anvil(*options, "--base-fee", "0") as anvil, closing(Node(anvil.url)) as node:
+
+@contextmanager
+def restore_chain(folder: str | Path, port: int = 0) -> Iterator[FederationContract]:
+    """Replays a run folder's chain on a private Anvil, and yields its contract. With a `port`, web
+    pages may reach it."""
+    path, (header, entries) = Path(folder, FILE_NAME), read_archive(Path(folder))
+    first = entries[0]
+    options = ["--chain-id", str(header["chain_id"]), "--hardfork", str(header["hardfork"])]
+    options += ["--number", str(first["block"] - 1), "--timestamp", str(first["timestamp"])]
+    with (
+        run_anvil(*options, "--base-fee", "0", port=port) as anvil,
+        closing(Node(anvil.url)) as node,
+    ):
         height = first["block"] - 1
         for line, entry in enumerate(entries, 2):
             try:
@@ -105,9 +139,10 @@ def _replay(node: Node, entry: dict[str, Any], height: int) -> None:
         node.request("evm_mine", entry["timestamp"])
     node.request("evm_setNextBlockTimestamp", entry["timestamp"])
     transaction = node.send_raw(from_hex(entry["raw"]))
-    if transaction.hash != entry["hash"] or _logs(transaction.receipt) != entry["logs"]:
+    found = (transaction.hash, transaction.succeeded, _logs(transaction.receipt))
+    if found != (entry["hash"], entry["succeeded"], entry["logs"]):
         raise ValueError("the transaction or its events were changed")
 
 
 def _logs(receipt: dict[str, Any]) -> list[dict[str, Any]]:
-    return [{"topics": log["topics"], "data": log["data"]} for log in receipt["logs"]]
+    return [{key: log[key] for key in ("address", "topics", "data")} for log in receipt["logs"]]

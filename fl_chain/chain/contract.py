@@ -54,7 +54,9 @@ class FederationContract(Binding):
         rule_address = create(node, owner, Artifact(rule, artifacts))
         roster = RosterContract.deploy(node, owner, (*charter, rule_address), membership, artifacts)
         address = create(node, owner, Artifact("Federation", artifacts), roster.address)
-        roster.serve(owner, address)
+        roster.serve(
+            owner, address, create(node, owner, Artifact("Watermarks", artifacts), address)
+        )
         return cls(node, address, artifacts)
 
     @cached_property
@@ -62,10 +64,6 @@ class FederationContract(Binding):
         """The owner's side: who is enrolled, and on what terms."""
         address = Address(from_hex(self._call("ROSTER")[0]))
         return RosterContract(self.node, address, self._artifacts)
-
-    @cached_property
-    def chunk_bytes(self) -> int:
-        return int(self._call("CHUNK_BYTES")[0])
 
     def model_bytes(self) -> int:
         return int(self._call("modelBytes")[0])
@@ -100,7 +98,7 @@ class FederationContract(Binding):
         """The named events, or all, of the round that `status` describes, up to its block."""
         names = [to_hex(self.artifact.topic(event)) for event in events] or None
         topics = [names, to_hex(status.round.to_bytes(32, "big"))]
-        logs = self.node.logs(self.address, topics, status.opened_block, status.block)
+        logs = self.node.logs([self.address], topics, status.opened_block, status.block)
         return RoundLog(map(self.artifact.decode_log, logs))
 
     def round_log(self, number: int) -> RoundLog:

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -91,7 +92,7 @@ class Node:
             raise ChainError(f"no JSON-RPC answer from {host}: is the chain running?") from None
 
     def logs(
-        self, address: Address, topics: list[Any], first: int, last: int
+        self, addresses: Sequence[Address], topics: list[Any], first: int, last: int
     ) -> list[dict[str, Any]]:
         """In pages. Nodes limit the blocks or the results of a query, and each says so in its own
         words, so any refusal halves the page."""
@@ -100,7 +101,9 @@ class Node:
             end = min(first + self._page - 1, last)
             query = {"fromBlock": hex(first), "toBlock": hex(end), "topics": topics}
             try:
-                found += self.request("eth_getLogs", {"address": to_hex(address), **query})
+                found += self.request(
+                    "eth_getLogs", {"address": [*map(to_hex, addresses)], **query}
+                )
             except RpcError:
                 self._page = (end - first + 1) // 2
                 if self._page == 0:

@@ -84,6 +84,12 @@ class RosterContract(Binding):
         call = {"to": self._charter[3], "data": to_hex(keccak(b"name()")[:4])}
         return str(decode(["string"], from_hex(self.node.request("eth_call", call, "latest")))[0])
 
+    def watermarks(self) -> Address:
+        return _account(self._call("watermarks")[0])
+
+    def first_block(self) -> int:
+        return int(self._call("FIRST_BLOCK")[0])
+
     def owner(self) -> Address:
         return _account(self._call("owner")[0])
 
@@ -115,8 +121,8 @@ class RosterContract(Binding):
             roster.thresholds, roster.deadlines, roster.edges, clients, models, settings
         )
 
-    def serve(self, owner: Identity, federation: Address) -> None:
-        self._transact(owner, "serve", federation)
+    def serve(self, owner: Identity, federation: Address, watermarks: Address) -> None:
+        self._transact(owner, "serve", federation, watermarks)
 
     def amend(self, owner: Identity, wanted: Membership) -> None:
         """Holds from the next round on. Many changes of clients take several transactions."""

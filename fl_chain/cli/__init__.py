@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
-from fl_chain.cli import owner, parties, simulation
+from fl_chain.cli import inspection, owner, parties, simulation
 from fl_chain.cli.common import commands, one_line_errors
 
 app = commands("Federated learning that is private, poison-proof and auditable at once.")
 app.add_typer(simulation.app)
+app.add_typer(inspection.app)
 app.add_typer(parties.app)
 app.command()(owner.deploy)
 app.add_typer(owner.app, name="owner")

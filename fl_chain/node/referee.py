@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fl_chain.chain.contract import Agreement, FederationContract
 from fl_chain.chain.state import Status
 from fl_chain.protocol.identity import Identity
-from fl_chain.protocol.measurements import pack_words, unpack_words
+from fl_chain.protocol.measurements import chunk_bytes, pack_words, unpack_words
 from fl_chain.sharing.field import Words
 from fl_chain.sharing.shamir import find_agreement, lies_on
 
@@ -41,7 +41,7 @@ class Referee:
         if len(status.posted) <= degree + liars:
             return
         posted = self._contract.log(status, "SharesPosted").posts
-        size = self._contract.chunk_bytes
+        size = chunk_bytes(status.roster.thresholds.colluding)
         for chunk, start in enumerate(range(0, max(map(len, posted.values()), default=0), size)):
             posts = {
                 edge: unpack_words(post[start : start + size]) for edge, post in posted.items()

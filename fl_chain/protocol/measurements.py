@@ -22,6 +22,11 @@ def pack_words(words: Words) -> bytes:
     return words.astype(">u8").tobytes()
 
 
+def chunk_bytes(colluding: int) -> int:
+    """A post is hashed and resolved in chunks, so that 2t + 1 of them fit a transaction."""
+    return 128_000 // (2 * colluding + 1) // 32 * 32
+
+
 def _used(count: int) -> NDArray[np.bool_]:
     """The cells of a table [norm, validity values, distances] that the packed rows hold."""
     return np.tri(count, 1 + VALIDITY_VALUES + count, VALIDITY_VALUES, dtype=np.bool_)

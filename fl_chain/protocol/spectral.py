@@ -23,6 +23,7 @@ LIMITS = (896, 1152)
 # No deviation counts as less than this: 0.004 in a cosine, 0.8% in a norm.
 LEAST_DEVIATION = FULL >> 8
 CLONE_RATIO = 3
+EVEN_SKEW = FULL // 4
 
 Members = NDArray[np.bool_]
 
@@ -30,8 +31,8 @@ Members = NDArray[np.bool_]
 def spectral(cohort: Cohort) -> Verdict:
     count, hostile, trusted = len(cohort.norms), cohort.hostile, cohort.trusted
     likeness = _Likeness.of(cohort)
-    scores = _screen(likeness, list(cohort.norms), trusted)
-    weights = _discount(likeness, scores, trusted)
+    scores, crowd = _screen(likeness, list(cohort.norms), trusted)
+    weights = _discount(likeness, crowd, scores, trusted)
     blend = _peel(likeness, weights, max(2 * (count - 2 * hostile), 2 * hostile + 5) * FULL // 2)
     step = _median([norm for i, norm in enumerate(cohort.norms) if i not in scores])
     return Verdict(blend, step, scores)
@@ -44,6 +45,7 @@ class _Likeness:
     cosines: Integers
     shared: Integers
     typical_shared: int
+    low_shared: int
     echoes: Integers
     energy: Integers
 
@@ -57,10 +59,27 @@ class _Likeness:
         overlap = np.maximum(cosines, 0) ** 2 * inverse * inverse[:, None] >> 48 - BITS
         echoes = FULL + ((overlap**4).sum(axis=1) >> 3 * BITS)
         energy = (cosines**2).sum(axis=1)
-        return cls(cosines, shared, _median(shared.tolist()), echoes, energy)
+        low = sorted(shared.tolist())[len(shared) - cohort.trusted]
+        return cls(cosines, shared, _median(shared.tolist()), low, echoes, energy)
 
 
-def _screen(likeness: _Likeness, norms: list[int], trusted: int) -> dict[int, int]:
+@dataclass(frozen=True)
+class _Crowd:
+    """Each client's agreement with the crowd, and the crowd's own mean and deviation in that."""
+
+    agreement: Integers
+    usual: int
+    deviation: int
+    skew: int
+
+    @classmethod
+    def of(cls, likeness: _Likeness, members: Members) -> "_Crowd":
+        agreement = _agreement(likeness, members)
+        usual, deviation = _moments(agreement[members])
+        return cls(agreement, usual, deviation, max(likeness.low_shared + 2 * FULL - usual, 0))
+
+
+def _screen(likeness: _Likeness, norms: list[int], trusted: int) -> tuple[dict[int, int], _Crowd]:
     """The clients that stand clear of the crowd, in norm or in agreement with it, and their
     distance from it in deviations."""
     median = _median(norms)
@@ -70,9 +89,11 @@ def _screen(likeness: _Likeness, norms: list[int], trusted: int) -> dict[int, in
     oddness = _oddness(likeness, sizes, _least_odd(oddness, trusted))
     crowd = _least_odd(oddness, trusted)
     for limit in LIMITS:
-        oddness, size = _oddness(likeness, sizes, crowd), int(crowd.sum())
-        crowd |= oddness <= limit * (size + 1) // (size - 1)
-    return {int(i): int(oddness[i]) * ONE // 256 for i in np.flatnonzero(~crowd)}
+        before, size = crowd, int(crowd.sum())
+        oddness = _oddness(likeness, sizes, before)
+        crowd = before | (oddness <= limit * (size + 1) // (size - 1))
+    scores = {int(i): int(oddness[i]) * ONE // 256 for i in np.flatnonzero(~crowd)}
+    return scores, _Crowd.of(likeness, before)
 
 
 def _least_odd(oddness: Integers, count: int) -> Members:
@@ -84,15 +105,15 @@ def _rough_oddness(values: Integers, trusted: int) -> Integers:
     return np.asarray(256 * gaps // (sorted(gaps.tolist())[trusted - 1] + LEAST_DEVIATION))
 
 
-def _oddness(likeness: _Likeness, sizes: Integers, crowd: Members) -> Integers:
+def _oddness(likeness: _Likeness, sizes: Integers, members: Members) -> Integers:
     """How far a client's norm is from the crowd's, plus how far its agreement is below."""
-    agreement = _agreement(likeness, crowd)
-    usual, deviation = _moments(agreement[crowd])
-    usual_size, size_deviation = _moments(sizes[crowd])
-    skew = max(likeness.typical_shared + 2 * FULL - usual, 0)
+    crowd = _Crowd.of(likeness, members)
+    usual_size, size_deviation = _moments(sizes[members])
+    skew = max(likeness.typical_shared + 2 * FULL - crowd.usual, 0)
     least = max(LEAST_DEVIATION, skew * skew >> BITS)
     by_size = np.abs(sizes - usual_size) * (2**32 // max(size_deviation, least))
-    return np.asarray(by_size + (usual - agreement) * (2**32 // max(deviation, least)) >> 24)
+    by_agreement = (crowd.usual - crowd.agreement) * (2**32 // max(crowd.deviation, least))
+    return np.asarray(by_size + by_agreement >> 24)
 
 
 def _agreement(likeness: _Likeness, crowd: Members) -> Integers:
@@ -106,9 +127,13 @@ def _moments(values: Integers) -> tuple[int, int]:
     return total // count, isqrt(count * int(values @ values) - total**2) // count
 
 
-def _discount(likeness: _Likeness, scores: dict[int, int], trusted: int) -> Integers:
-    """Starting weights: less for private noise and for copies. Adds plain copies to `scores`."""
+def _discount(likeness: _Likeness, crowd: _Crowd, scores: dict[int, int], trusted: int) -> Integers:
+    """Starting weights: less for private noise, for copies and for disagreement. Adds plain copies
+    to `scores`."""
     enough = likeness.typical_shared * 6 // 10
+    if crowd.skew < EVEN_SKEW:
+        enough = min(enough, likeness.low_shared)
+    deviation = max(crowd.deviation, (crowd.skew**2 >> BITS) // 3) + 1
     usual = sorted(likeness.echoes.tolist())[trusted - 1]
     weights = []
     pairs = zip(likeness.shared.tolist(), likeness.echoes.tolist(), strict=True)
@@ -117,6 +142,8 @@ def _discount(likeness: _Likeness, scores: dict[int, int], trusted: int) -> Inte
         if room and i not in scores and echoes >= CLONE_RATIO * usual:
             scores[i] = echoes * ONE // usual
         weight = FULL * min(shared, enough) * min(echoes, usual) ** 2 // (enough * echoes**2)
+        below = max(crowd.usual - int(crowd.agreement[i]), deviation)
+        weight = weight * deviation**2 // below**2
         weights.append(0 if i in scores else max(weight, 1))
     return np.array(weights)
 

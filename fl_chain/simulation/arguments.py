@@ -25,7 +25,10 @@ def rule_contract(rule: str, artifacts: Path) -> str:
             f"the rule {rule} cannot run privately, as {reason}: choose {', '.join(RULES)}, or "
             "simulate it with private=false"
         )
-    if rule not in ("Federation", "Roster") and (artifacts / f"{rule}.json").is_file():
+    if (
+        rule not in ("Federation", "Roster", "Watermarks")
+        and (artifacts / f"{rule}.json").is_file()
+    ):
         return rule
     raise InputError(f"unknown rule {rule!r}: choose {', '.join(RULES)}")
 

@@ -1,5 +1,6 @@
 """A run on the terminal: a progress bar, and a line for each round."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Self
 
@@ -85,6 +86,8 @@ class Display:
         self.print("final " + ", ".join([*_scores(run.rounds[-1]), f"model {run.model_hash}"]))
         if run.folder:
             self.print(f"saved in {run.folder}")
+            if self._settings.private:
+                self.print(f"see it with: fl-chain explore {shlex.quote(str(run.folder))}")
 
     def print(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)

@@ -16,9 +16,8 @@ from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
-from fl_chain.simulation.run_paths import SUMMARY, SUMMARY_FORMAT, read_summary
+from fl_chain.simulation.run_paths import MODEL, SUMMARY, SUMMARY_FORMAT, read_summary
 
-MODEL = "model.safetensors"
 _KEYS, _KEYS_FORMAT = "keys.json", 1
 _SCHEMA, _LOCK = "schema.json", ".lock"
 # Neither changes what a round computes.

@@ -8,6 +8,7 @@ from typing import Any
 
 from fl_chain.errors import InputError
 
+MODEL = "model.safetensors"
 SUMMARY, SUMMARY_FORMAT = "summary.json", 1
 
 

@@ -34,7 +34,7 @@ def deploy(rule, first, t=1, e=1, max_norm=1000 * ONE):
     owner = {"from": brownie.accounts[0]}
     roster = brownie.Roster.deploy((t, e, max_norm, rule), first, owner)
     federation = brownie.Federation.deploy(roster, owner)
-    roster.serve(federation, owner)
+    roster.serve(federation, brownie.ZERO_ADDRESS, owner)
     return federation, roster
 
 

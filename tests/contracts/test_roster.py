@@ -137,7 +137,7 @@ def test_only_the_owner_amends_and_only_to_safe_terms(table):
     with reverts("OwnableUnauthorizedAccount"):
         roster.amend(amendment(edges), table.by(0))
     with reverts("AlreadyServing"):
-        roster.serve(table.owner, owner)
+        roster.serve(table.owner, table.owner, owner)
     with reverts("NotTheFederation"):
         roster.note(0, True, owner)
     with reverts("NotTheFederation"):

@@ -14,6 +14,8 @@ uint256 constant FULL = 1 << BITS;
 /// @param totals The sums of those rows.
 /// @param shared The squared length of the part of a direction that others share, judged by the
 /// nearest of them. The rest may be noise, added to hide behind.
+/// @param lowShared The (f + 1)th smallest of those. Copying a client raises two, so f copiers can
+/// move the median, but not this.
 /// @param echoes How many clients a client stands for: the sum, over itself and those it agrees
 /// with, of the eighth power of the cosine between the shared parts alone.
 /// @param energy The sum of its squared cosines.
@@ -23,6 +25,7 @@ struct Likeness {
     int256[] totals;
     uint256[] shared;
     uint256 typicalShared;
+    uint256 lowShared;
     uint256[] echoes;
     uint256[] energy;
     uint256[] packed;
@@ -35,7 +38,7 @@ library Likenesses {
     uint256 private constant LANE_MIDDLES =
         0x800000000080000000008000000000800000000080000000008000000000;
 
-    function measure(bytes calldata values, uint256 count)
+    function measure(bytes calldata values, uint256 count, uint256 trusted)
         internal
         pure
         returns (Likeness memory self)
@@ -59,6 +62,7 @@ library Likenesses {
             }
         }
         self.typicalShared = Heap.median(self.shared);
+        self.lowShared = Heap.smallest(self.shared, count - trusted);
     }
 
     /// @notice (`cosines` · `mix` + 2^39) >> BITS. No value of `mix` may exceed 1 in size.

@@ -5,6 +5,14 @@ import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Heap} from "../../libraries/Heap.sol";
 import {BITS, FULL, Likeness} from "./Likeness.sol";
 
+/// @param agreement 2 plus each client's mean cosine with the rest of the crowd.
+/// @param usual The mean of that in the crowd, and `deviation` its deviation.
+struct Crowd {
+    uint256[] agreement;
+    uint256 usual;
+    uint256 deviation;
+}
+
 /// @notice Finds the clients that stand clear of the crowd, in norm or in agreement with it.
 /// @dev Oddness is in 256ths of a deviation. No value here nears 2^128.
 library Screen {
@@ -16,25 +24,29 @@ library Screen {
 
     /// @param trusted How many clients, at least, must stay unflagged.
     /// @return scores Each outlier's distance in deviations, with 18 decimals; 0 for the others.
+    /// @return crowd The clients that the outliers were last judged against.
     function outliers(Likeness memory likeness, uint256[] memory norms, uint256 trusted)
         internal
         pure
-        returns (uint256[] memory scores)
+        returns (uint256[] memory scores, Crowd memory crowd)
     {
         unchecked {
             uint256[] memory sizes = _sizes(norms);
             // Medians first, which the hostile cannot move far; then the crowd's own moments.
             int256[] memory oddness = new int256[](norms.length);
-            uint256[] memory agreement = _agreement(likeness, new uint256[](0));
-            _addRoughOddness(oddness, agreement, Heap.median(agreement), trusted, 1);
+            uint256[] memory everyone = _agreement(likeness, new uint256[](0));
+            _addRoughOddness(oddness, everyone, Heap.median(everyone), trusted, 1);
             _addRoughOddness(oddness, sizes, FULL, trusted, 2);
-            oddness = _oddness(likeness, sizes, _oddest(oddness, norms.length - trusted));
+            (oddness,) = _oddness(likeness, sizes, _oddest(oddness, norms.length - trusted));
             uint256[] memory outsiders = _oddest(oddness, norms.length - trusted);
 
-            oddness = _oddness(likeness, sizes, outsiders);
+            (oddness, crowd) = _oddness(likeness, sizes, outsiders);
             _keepBeyond(REJOIN, oddness, outsiders);
-            if (outsiders.length != 0 && outsiders.length != norms.length - trusted) {
-                oddness = _oddness(likeness, sizes, outsiders); // the crowd has grown
+            if (outsiders.length == 0) {
+                crowd.agreement = everyone;
+                (crowd.usual, crowd.deviation) = _moments(everyone, outsiders);
+            } else if (outsiders.length != norms.length - trusted) {
+                (oddness, crowd) = _oddness(likeness, sizes, outsiders); // the crowd has grown
             }
             _keepBeyond(FLAG, oddness, outsiders);
             scores = new uint256[](norms.length);
@@ -128,11 +140,13 @@ library Screen {
     function _oddness(Likeness memory likeness, uint256[] memory sizes, uint256[] memory outsiders)
         private
         pure
-        returns (int256[] memory oddness)
+        returns (int256[] memory oddness, Crowd memory crowd)
     {
         unchecked {
+            oddness = new int256[](sizes.length);
             uint256[] memory agreement = _agreement(likeness, outsiders);
             (uint256 usual, uint256 unit) = _moments(agreement, outsiders);
+            crowd = Crowd(agreement, usual, unit);
             (uint256 usualSize, uint256 sizeUnit) = _moments(sizes, outsiders);
             // Where clients resemble their nearest far more than the rest, the data is skewed, and
             // honest clients may lie far out.
@@ -141,11 +155,10 @@ library Screen {
             unit = 2 ** 32 / Math.max(unit, least);
             sizeUnit = 2 ** 32 / Math.max(sizeUnit, least);
             assembly ("memory-safe") {
-                oddness := agreement
                 for { let at := shl(5, mload(sizes)) } at { at := sub(at, 32) } {
                     let gap := sub(mload(add(sizes, at)), usualSize)
                     if slt(gap, 0) { gap := sub(0, gap) }
-                    gap := add(mul(gap, sizeUnit), mul(sub(usual, mload(add(oddness, at))), unit))
+                    gap := add(mul(gap, sizeUnit), mul(sub(usual, mload(add(agreement, at))), unit))
                     mstore(add(oddness, at), sar(24, gap))
                 }
             }

@@ -1,0 +1,1 @@
+"""A federation as its chain shows it: the audit, and the web pages."""

@@ -1,0 +1,185 @@
+"""The explorer's pages: plain HTML from templates that escape every value, with no script."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from eth_utils.address import to_checksum_address
+
+from fl_chain.chain.node import to_hex
+from fl_chain.explorer import views
+from fl_chain.explorer.history import History
+from fl_chain.explorer.ledger import Record
+from fl_chain.protocol.encoding import ONE
+
+TEMPLATES = Path(__file__).with_name("templates")
+_ROUNDS, _ROWS, _SUSPECTS, _LISTED = 200, 200, 12, 100
+
+_environment = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(TEMPLATES),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_environment.filters |= {
+    "checksum": to_checksum_address,
+    "hex": to_hex,
+    "count": "{:,}".format,
+    "decimals": lambda value: f"{value / ONE:.6g}",
+    "time": lambda seconds: f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC",
+}
+_environment.tests["bytes"] = lambda value: isinstance(value, bytes)
+_environment.globals["views"] = views
+
+
+class Missing(Exception):
+    pass
+
+
+class Moved(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Site:
+    """`names` are people's for accounts. `scores` are the run's own, by round, and `note` says how
+    far the history has been checked."""
+
+    history: History
+    title: str
+    note: Callable[[], str]
+    names: Mapping[str, str] = field(default_factory=dict)
+    scores: Mapping[int, float] = field(default_factory=dict)
+    score_name: str = "accuracy"
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        roles = {self.history.rule_address: "the rule", **self.history.ledger.contracts}
+        for log in self.history.ledger.logs():
+            if log.name == "OwnershipTransferred":
+                roles["0x" + log.fields["topics"][2][-40:]] = "owner"
+        for past in self.history.rounds.values():
+            roster = past.roster
+            roles |= {to_hex(edge.account): f"edge {k}" for k, edge in enumerate(roster.edges)}
+            roles |= {
+                to_hex(a): f"client {i}" for i, a in zip(roster.ids, roster.clients, strict=True)
+            }
+        return roles
+
+    def label(self, address: str) -> str:
+        role, name = self.roles.get(address), self.names.get(address)
+        return f"{name} ({role})" if name and role else name or role or f"{address[:10]}…"
+
+    def render(self, template: str, **values: Any) -> str:
+        return _environment.get_template(f"{template}.html").render(site=self, **values)
+
+    def overview(self, page: int) -> str:
+        everything = list(self.history.rounds.values())
+        end = len(everything) - (page - 1) * _ROUNDS
+        rounds = everything[max(end - _ROUNDS, 0) : max(end, 0)]
+        suspects = list(views.suspects(everything))
+        accounts = {
+            id_: to_hex(account)
+            for past in rounds
+            for id_, account in zip(past.roster.ids, past.roster.clients, strict=True)
+        }
+        first = [suspect["id"] for suspect in suspects if suspect["id"] in accounts]
+        shown = sorted(islice(dict.fromkeys([*first, *sorted(accounts)]), _ROWS))
+        return self.render(
+            "overview",
+            everything=everything,
+            rounds=rounds,
+            grid=[(past, views.cells(past)) for past in rounds],
+            accounts={id_: accounts[id_] for id_ in shown},
+            hidden=len(accounts) - len(shown),
+            suspects=suspects[:_SUSPECTS],
+            more_suspects=len(suspects[_SUSPECTS:]),
+            page=page,
+            has_more=end > _ROUNDS,
+        )
+
+    def round(self, number: str) -> str:
+        if (past := self.history.rounds.get(_number(number))) is None:
+            raise Missing(f"There is no round {number}.")
+        return self.render("round", past=past)
+
+    def transaction(self, hash_: str) -> str:
+        for record in self.history.ledger.records:
+            if record.hash == hash_.lower():
+                logs = (log for log in record.logs if log.contract == "Federation")
+                rounds = self.history.rounds
+                past = next((rounds[log.subject] for log in logs if log.subject in rounds), None)
+                return self.render("transaction", record=record, past=past)
+        raise Missing(f"The federation has no transaction {hash_}.")
+
+    def blocks(self, page: int) -> str:
+        grouped = groupby(reversed(self.history.ledger.records), lambda record: record.block)
+        return self._paged("blocks", [list(records) for _, records in grouped], page)
+
+    def block(self, number: str, page: int) -> str:
+        records = [r for r in self.history.ledger.records if r.block == _number(number)]
+        if not records:
+            raise Missing(f"Block {number} has no transaction of the federation.")
+        return self._listing(f"Block {_number(number)}", records, page)
+
+    def transactions(self, page: int) -> str:
+        return self._listing("Transactions", self.history.ledger.records[::-1], page)
+
+    def address(self, address: str, page: int) -> str:
+        address = address.lower()
+        records = [r for r in self.history.ledger.records if address in (r.sender, r.target)]
+        parts = []
+        for past in reversed(self.history.rounds.values()):
+            for id_, account in zip(past.roster.ids, past.roster.clients, strict=True):
+                if to_hex(account) == address:
+                    parts.append((past, id_, views.cells(past)[id_]))
+        if not records and address not in self.roles:
+            raise Missing(f"The federation does not know the address {address}.")
+        return self._listing(self.label(address), records[::-1], page, address=address, parts=parts)
+
+    def search(self, query: str, page: int) -> str:
+        text, records = query.strip().lower(), self.history.ledger.records
+        digits = "0x" + text.removeprefix("0x")
+        kind, _, number = text.rpartition(" ")
+        if number.isdecimal() and kind in ("round", "block", ""):
+            is_round = kind == "round" or (not kind and _number(number) in self.history.rounds)
+            raise Moved(f"/{'round' if is_round else 'block'}/{_number(number)}")
+        for address, role in self.roles.items():
+            if text in (role.lower(), self.names.get(address, role).lower()) or digits == address:
+                raise Moved(f"/address/{address}")
+        if len(digits) >= 10:
+            for past in self.history.rounds.values():
+                if to_hex(past.model_hash or b"").startswith(digits):
+                    raise Moved(f"/round/{past.number}")
+            for record in records:
+                if record.hash.startswith(digits):
+                    raise Moved(f"/tx/{record.hash}")
+        found = [
+            record
+            for record in reversed(records)
+            if any(
+                text in name.lower()
+                for name in (*(log.name for log in record.logs), record.function)
+            )
+        ]
+        return self._listing(f"Calls and events like “{query}”", found, page, query=query)
+
+    def _listing(self, heading: str, records: Sequence[Record], page: int, **more: Any) -> str:
+        values = {"address": None, "parts": [], "query": ""} | more
+        return self._paged("listing", records, page, heading=heading, **values)
+
+    def _paged(self, template: str, items: Sequence[Any], page: int, **values: Any) -> str:
+        shown, has_more = items[(page - 1) * _LISTED : page * _LISTED], len(items) > page * _LISTED
+        return self.render(
+            template, items=shown, total=len(items), page=page, has_more=has_more, **values
+        )
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() and len(text) < 20 else -1

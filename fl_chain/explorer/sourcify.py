@@ -1,0 +1,46 @@
+"""What standard explorers need to decode the contracts: Sourcify's layout, and solc's input."""
+
+import json
+from pathlib import Path
+
+from eth_utils.address import to_checksum_address
+
+from fl_chain.assets import npm_modules
+from fl_chain.chain.abi import SHIPPED
+from fl_chain.explorer.history import History
+from fl_chain.protocol.rules import RULES
+
+
+def metadata_files(history: History) -> dict[str, Path]:
+    """The compiler's metadata of each contract, by its path in a Sourcify repository."""
+    contracts = dict(history.ledger.contracts)
+    if history.rule in RULES:
+        contracts[history.rule_address] = RULES[history.rule].contract
+    root = f"contracts/full_match/{history.ledger.chain_id}"
+    return {
+        f"{root}/{to_checksum_address(address)}/metadata.json": SHIPPED / f"{name}.metadata.json"
+        for address, name in contracts.items()
+    }
+
+
+def export(history: History, out: Path) -> list[Path]:
+    """Gives the folder of each contract."""
+    own = json.loads((SHIPPED / "sources.json").read_bytes())
+    modules = npm_modules("openzeppelin", "OpenZeppelin's sources")
+    folders = []
+    for place, path in metadata_files(history).items():
+        metadata, folder = json.loads(path.read_bytes()), (out / place).parent
+        sources = {
+            name: own.get(name) or (modules / name.removeprefix("node_modules/")).read_text("utf-8")
+            for name in metadata["sources"]
+        }
+        settings = {k: v for k, v in metadata["settings"].items() if k != "compilationTarget"}
+        settings["outputSelection"] = {"*": {"*": ["abi", "evm.bytecode", "evm.deployedBytecode"]}}
+        contents = {name: {"content": text} for name, text in sources.items()}
+        request = {"language": "Solidity", "sources": contents, "settings": settings}
+        files = {"metadata.json": path.read_text("utf-8"), "input.json": json.dumps(request)}
+        for name, text in (files | {f"sources/{name}": t for name, t in sources.items()}).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode())
+        folders.append(folder)
+    return folders
