@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fl_chain.learning.data.schema import Schema
     from fl_chain.protocol.measurements import Measurements
     from fl_chain.simulation.federation import LocalFederation
+    from fl_chain.simulation.owners import verify_watermarks
     from fl_chain.simulation.records import Run
     from fl_chain.simulation.result import RoundResult
     from fl_chain.simulation.sources import load_data
@@ -29,6 +30,7 @@ __all__ = [
     "load_data",
     "restore_chain",
     "simulate",
+    "verify_watermarks",
 ]
 
 # Imported on first use: torch and numba take seconds, and `fl-chain --help` needs neither.
@@ -42,6 +44,7 @@ _MODULES = {
     "load_data": "simulation.sources",
     "restore_chain": "chain.archive",
     "simulate": "simulation.training_run",
+    "verify_watermarks": "simulation.owners",
 }
 
 

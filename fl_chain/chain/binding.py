@@ -13,7 +13,7 @@ class NoContract(ChainError):
     pass
 
 
-class Binding:
+class Deployed:
     """Anyone reads; a transaction takes the identity that sends it."""
 
     def __init__(self, node: Node, address: Address, artifact: Artifact) -> None:
@@ -22,7 +22,13 @@ class Binding:
     def _call(self, function: str, *args: object, block: int | None = None) -> tuple[Any, ...]:
         data = self.artifact.encode_call(function, *args)
         call = {"to": to_hex(self.address), "data": to_hex(data)}
-        result = self.node.request("eth_call", call, "latest" if block is None else hex(block))
+        try:
+            result = self.node.request("eth_call", call, "latest" if block is None else hex(block))
+        except RpcError as error:
+            if not error.reverted:
+                raise
+            reason = self.artifact.describe_revert(error.data)
+            raise Reverted(f"the contract refused {function}: {reason}") from None
         if result == "0x":
             raise NoContract(f"there is no contract at {to_hex(self.address)} on this chain")
         return self.artifact.decode_result(function, from_hex(result))

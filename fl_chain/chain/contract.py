@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fl_chain.chain.abi import SHIPPED, Artifact
-from fl_chain.chain.binding import Binding, NoContract, create
+from fl_chain.chain.binding import Deployed, NoContract, create
 from fl_chain.chain.node import Node, from_hex, to_hex
 from fl_chain.chain.roster import Membership, RosterContract
 from fl_chain.chain.state import RoundLog, Status, bitmap
@@ -31,7 +31,7 @@ class Agreement:
         return self.chunk, self.edges, self.shares, self.witnesses
 
 
-class FederationContract(Binding):
+class FederationContract(Deployed):
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
         super().__init__(node, address, Artifact("Federation", artifacts))
         self._artifacts = artifacts

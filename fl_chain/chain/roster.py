@@ -10,7 +10,7 @@ from eth_abi.abi import decode
 from eth_hash.auto import keccak
 
 from fl_chain.chain.abi import SHIPPED, Artifact
-from fl_chain.chain.binding import Binding, create
+from fl_chain.chain.binding import Deployed, create
 from fl_chain.chain.node import Node, from_hex, to_hex
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Roster, Thresholds
@@ -56,7 +56,7 @@ class Membership:
         return terms, list(map(astuple, self.edges)), clients, removed, self.settings
 
 
-class RosterContract(Binding):
+class RosterContract(Deployed):
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
         super().__init__(node, address, Artifact("Roster", artifacts))
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fl_chain.cli import inspection, owner, parties, simulation
+from fl_chain.cli import inspection, leakage, owner, parties, simulation, watermark
 from fl_chain.cli.common import commands, one_line_errors
 
 app = commands("Federated learning that is private, poison-proof and auditable at once.")
@@ -13,6 +13,8 @@ app.add_typer(inspection.app)
 app.add_typer(parties.app)
 app.command()(owner.deploy)
 app.add_typer(owner.app, name="owner")
+app.add_typer(watermark.app, name="watermark")
+app.add_typer(leakage.app, name="leakage")
 
 
 def _show_version(wanted: bool) -> None:

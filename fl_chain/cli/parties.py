@@ -141,6 +141,9 @@ def client(
     key: Key,
     data: Data = None,
     assignments: Assignments = None,
+    mark: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A watermark key to mark the model with.")
+    ] = None,
     state: State = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The final model; by default in its state.")
@@ -151,9 +154,10 @@ def client(
 ) -> None:
     """Train on your own data in every round, and save the final model.
 
-    --set takes what concerns this client alone: data.*, train.device and flower.client.
+    --set takes what concerns this client alone: data.*, leakage.*, watermark.*, train.device
+    and flower.client.
     """
-    from fl_chain.deployment.client_service import run_client
+    from fl_chain.deployment.client_service import Own, run_client
     from fl_chain.simulation.keys import layers
 
     start_log(verbose)
@@ -162,9 +166,8 @@ def client(
     party.file.settings(local)
     if out and not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent} to save the model in")
-    has_own_data = any("data.source" in layer for layer in local)
     _exit_on_signal()
-    saved = run_client(party, lambda: party.file.settings(local), has_own_data, state, out)
+    saved = run_client(party, Own(local, mark), state, out)
     print(f"the federation has stopped; its model is saved in {saved}")
 
 

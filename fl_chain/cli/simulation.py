@@ -40,7 +40,9 @@ def simulate(
     train.device, data.source, data.split, data.label, data.test,
     data.holdout, data.ignore, data.categorical, data.decimal,
     data.image_size, data.schema, flower.client, flower.config.NAME,
-    attack.name, attack.fraction, attack.samples.
+    attack.name, attack.fraction, attack.samples, watermark.owners,
+    watermark.method, watermark.strength, watermark.triggers, leakage.kappa,
+    leakage.channel, leakage.weights, leakage.fresh, leakage.budget.
 
     \b
     Examples:
@@ -91,7 +93,7 @@ def sweep(
 
 @app.command()
 def reproduce(
-    paper: Annotated[str, typer.Argument(metavar="NAME", help="chen or fang")],
+    paper: Annotated[str, typer.Argument(metavar="NAME", help="chen, fang or tan")],
     assignments: Assignments = None,
     out: Out = None,
     jobs: Jobs = None,

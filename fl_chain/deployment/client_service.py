@@ -2,24 +2,30 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from fl_chain.chain.state import Phase, Status
+from fl_chain.deployment.ownership import bound_hash, own_key
 from fl_chain.deployment.party import Party
+from fl_chain.deployment.training import client_workload
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
 from fl_chain.files import write_durably
+from fl_chain.learning.leakage.accountant import BudgetSpent
+from fl_chain.learning.leakage.noisy_site import NoisySite
+from fl_chain.learning.randomness import seeded
+from fl_chain.learning.sites import Site, local_update
 from fl_chain.node.client import Client
 from fl_chain.node.shelves import uploads_on_disk
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Roster
 from fl_chain.protocol.upload import Invitation
+from fl_chain.simulation.safeguards import marking, noised
 from fl_chain.simulation.settings import Settings
-
-if TYPE_CHECKING:
-    from fl_chain.simulation.workload import Workload
+from fl_chain.simulation.workload import Workload
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +36,19 @@ def upload_seconds(roster: Roster) -> float:
     return max(deadlines.relay * 2 / 3, deadlines.upload / (2 * roster.thresholds.faulty + 2))
 
 
-def run_client(
-    party: Party,
-    settings_of: Callable[[], Settings],
-    has_own_data: bool,
-    state: Path | None,
-    out: Path | None,
-) -> Path:
+@dataclass(frozen=True)
+class Own:
+    """What a client brings: its own settings, and perhaps the file of a watermark key."""
+
+    settings: Sequence[Mapping[str, Any]]
+    mark: Path | None = None
+
+    @property
+    def has_data(self) -> bool:
+        return any("data.source" in layer for layer in self.settings)
+
+
+def run_client(party: Party, own: Own, state: Path | None, out: Path | None) -> Path:
     """Gives the file of the final model."""
     party.join()
     with (
@@ -44,7 +56,7 @@ def run_client(
         party.transport(folder / "downloads", upload_seconds) as link,
     ):
         client = Client(party.identity, party.contract, link, uploads_on_disk(folder))
-        follower = _Follower(party, client, settings_of, has_own_data)
+        follower = _Follower(party, client, own, folder)
         out = out or folder / "model.safetensors"
         logger.info("%s is client %d, with its state in %s", party.account, follower.id, folder)
         pause = 1.0
@@ -62,21 +74,14 @@ def run_client(
 
 
 class _Follower:
-    def __init__(
-        self, party: Party, client: Client, settings_of: Callable[[], Settings], has_own_data: bool
-    ) -> None:
-        self._party, self._client = party, client
-        self._settings_of, self._has_own_data = settings_of, has_own_data
-        enrolled = party.contract.registry.membership().clients
-        ids = [id_ for id_, entry in enrolled.items() if entry.account == party.identity.address]
-        if not ids:
-            raise InputError(f"{party.key} is {party.account}, which is not enrolled as a client")
-        self.id = ids[0]
-        self._settings = settings_of()
-        self._workload = self._load()
+    def __init__(self, party: Party, client: Client, own: Own, folder: Path) -> None:
+        self._party, self._client, self._own, self._folder = party, client, own, folder
+        self.id = party.client_id()
+        self._trained: tuple[object, Floats] | None = None
+        self._key = own.mark and own_key(party, own.mark)
+        self._load(party.file.settings(own.settings))
         self._done: Invitation | None = None
         self._unreported: int | None = None
-        self._trained: tuple[object, Floats] | None = None
 
     def follow(self, status: Status) -> Model | None:
         """Does what is due. Gives the final model, once that is confirmed."""
@@ -94,6 +99,8 @@ class _Follower:
             return self._client.fetch_model(status) if not confirmed.phase.running else None
         try:
             self._take_part(status)
+        except BudgetSpent:
+            raise
         except InputError as excuse:
             logger.error("round %d: sitting it out, as %s", status.round, excuse)
         self._done = status.invitation
@@ -121,12 +128,8 @@ class _Follower:
         logger.info("round %d: uploaded", status.round)
 
     def _update(self, status: Status) -> Floats:
-        from fl_chain.learning.randomness import seeded
-        from fl_chain.learning.sites import local_update
-
-        if (settings := self._settings_of()) != self._settings:
-            self._settings, self._trained = settings, None
-            self._workload = self._load()
+        if (settings := self._party.file.settings(self._own.settings)) != self._settings:
+            self._load(settings)
         # After an aborted round the model is the same, and so is its update.
         if self._trained is None or self._trained[0] != (status.model_hash, status.commits):
             model, workload = self._client.fetch_model(status), self._workload
@@ -137,18 +140,25 @@ class _Follower:
                         status.commits,
                         ", ".join(workload.scores(model, status.commits).shown()),
                     )
-            update = local_update(workload.sites[0], model, settings.seed, self.id, status.commits)
+            update = local_update(self._site, model, settings.seed, self.id, status.commits)
             self._trained = (status.model_hash, status.commits), update
+            if self._account:
+                logger.info("%g nats of each example are let out so far", self._account.spent)
         return self._trained[1]
 
-    def _load(self) -> "Workload":
-        from fl_chain.deployment.training import client_workload
-
+    def _load(self, settings: Settings) -> None:
         schema = self._party.file.plan.declared_schema
-        workload = client_workload(self._settings, schema, self.id, self._has_own_data)
+        workload = client_workload(settings, schema, self.id, self._own.has_data)
         for note in workload.notes:
             logger.info("%s", note)
-        return workload
+        site = noised(workload.sites[0], settings, self._folder / "leakage")
+        self._account = site.accountant if isinstance(site, NoisySite) else None
+        if self._key:
+            site = marking(site, workload, settings, self._key, bound_hash(self._party, self._key))
+        self._settings: Settings = settings
+        self._workload: Workload = workload
+        self._site: Site = site
+        self._trained = None
 
     def _report(self, number: int) -> None:
         contract = self._party.contract

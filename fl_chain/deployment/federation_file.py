@@ -29,7 +29,7 @@ from fl_chain.simulation.settings import Settings, validated
 
 _OWN_TABLES = ("format", "chain", "deadlines", "schema", "edge", "client")
 _AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
-_LOCAL = ("train.device", "data.", "flower.client")
+_LOCAL = ("train.device", "data.", "flower.client", "leakage.", "watermark.")
 
 
 def lowered(table: Any) -> Any:
@@ -71,8 +71,11 @@ class FederationFile:
                     raise InputError(f"{path} lists the {what} {value} twice")
         if len(plan.client) > MAX_ENROLLED:
             raise InputError(f"{path} lists more than {MAX_ENROLLED:,} clients")
-        if not file.settings().private or file.settings().attack.name != "none":
-            raise InputError(f"private and attack.* are for simulations: remove them from {path}")
+        settings = file.settings()
+        if not settings.private or settings.attack.name != "none" or settings.watermark.owners:
+            raise InputError(
+                f"{path} sets private, attack.* or watermark.owners, which only simulate"
+            )
         return file
 
     def settings(self, local: Sequence[Mapping[str, Any]] = ()) -> Settings:

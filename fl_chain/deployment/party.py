@@ -88,6 +88,12 @@ class Party(Reader):
     def account(self) -> str:
         return to_checksum_address(self.identity.address)
 
+    def client_id(self) -> int:
+        for id_, entry in self.contract.registry.membership().clients.items():
+            if entry.account == self.identity.address:
+                return id_
+        raise InputError(f"{self.key} is {self.account}, which is not enrolled as a client")
+
     def refuse_public_keys(self) -> None:
         local = is_loopback(urlsplit(self.node.url).hostname or "")
         if local and self.node.chain_id in _LOCAL_CHAINS:

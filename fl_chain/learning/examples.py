@@ -1,10 +1,11 @@
 """Examples with their targets, a batch at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from blake3 import blake3
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -87,6 +88,22 @@ def all_targets(examples: Examples) -> Tensor:
     if (targets := _targets_in_memory(examples.dataset)) is not None:
         return targets
     return torch.cat([targets for _, targets in read_all(examples)])
+
+
+def fingerprint(groups: Iterable[Examples]) -> str:
+    """Enough to notice that data has changed. What is read on demand counts by its size alone."""
+    digest, seen = blake3(), set()
+    for group in groups:
+        digest.update(b"%d," % len(group))
+        whole = group.dataset
+        if isinstance(whole, Subset):
+            digest.update(np.asarray(whole.indices).tobytes())
+            whole = whole.dataset
+        if isinstance(whole, TensorDataset) and id(whole) not in seen:
+            seen.add(id(whole))
+            for tensor in whole.tensors:
+                digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _is_pair_of_arrays(dataset: object) -> bool:

@@ -1,7 +1,8 @@
 """Trains and tests a torch module on the weights of a committed model."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
 import torch
@@ -17,6 +18,9 @@ from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 
 _TRIAL_BATCH = 8
+
+Widen = Callable[[Batch], Batch]
+Follow = Callable[[nn.Module, Sequence[Tensor | None]], Sequence[Tensor | None]]
 
 
 def find_device(name: str) -> torch.device:
@@ -39,30 +43,32 @@ class Learner:
     def __init__(self, module: nn.Module, recipe: Recipe) -> None:
         if not isinstance(module, nn.Module):
             raise InputError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
-        self._recipe, self._device = recipe, find_device(recipe.device)
+        self.recipe, self._device = recipe, find_device(recipe.device)
         self._module = module.to(self._device)
-        self._trainable = [p for p in module.parameters() if p.requires_grad]
-        if not self._trainable:
+        self.trainable = [p for p in module.parameters() if p.requires_grad]
+        if not self.trainable:
             raise InputError("the model has no parameter to train")
         self._input_type = next(p.dtype for p in module.parameters() if p.is_floating_point())
         self.objective: Objective | None = None
+        self._widen: Widen | None = None
+        self._follow: Follow | None = None
 
     def study(self, examples: Examples) -> Objective:
         """Tries the model on a few examples, and settles the task and the loss."""
         inputs, targets = _trial(examples)
-        outputs = self._outputs(self._module.eval(), inputs)
+        outputs = self.outputs(self._module.eval(), inputs)
         known = all_targets(examples) if outputs.numel() == targets.numel() else targets
-        objective = Objective.of(self._recipe.loss, self._recipe.task, outputs, known)
+        objective = Objective.of(self.recipe.loss, self.recipe.task, outputs, known)
         objective.loss(outputs, targets)
         self.objective = objective
         return objective
 
     def snapshot(self, examples: Examples | None = None) -> Model:
         """The module as a first model. `examples` show which of its buffers training changes."""
-        if examples is None or self._recipe.function:
+        if examples is None or self.recipe.function:
             return state.snapshot(self._module)
         return state.snapshot(
-            self._module, lambda: self._outputs(self._module.train(), _trial(examples)[0])
+            self._module, lambda: self.outputs(self._module.train(), _trial(examples)[0])
         )
 
     def load(self, model: Model) -> nn.Module:
@@ -77,7 +83,7 @@ class Learner:
         """The update that local training makes, for the run's `number`th model."""
         if len(examples) == 0:
             raise UnusableUpdate("its data is empty")
-        module, recipe = self.load(model).train(), self._recipe
+        module, recipe = self.load(model).train(), self.recipe
         if recipe.function:
             config = {"round": number, "device": self._device}
             config |= {"rate": recipe.rate, "batch": recipe.batch, "epochs": recipe.epochs}
@@ -89,21 +95,43 @@ class Learner:
             module = trained if isinstance(trained, nn.Module) else module
         else:
             objective = self.objective or self.study(examples)
-            step = stepper(self._trainable, recipe)
+            step = stepper(self.trainable, recipe)
             for indices in islice(_batches(len(examples), recipe), recipe.steps):
-                inputs, targets = examples.batch(indices)
-                loss = objective.loss(self._outputs(module.train(), inputs), targets)
-                step(torch.autograd.grad(loss, self._trainable, allow_unused=True))
+                batch = examples.batch(indices)
+                inputs, targets = self._widen(batch) if self._widen else batch
+                loss = objective.loss(self.outputs(module.train(), inputs), targets)
+                step(gradients := torch.autograd.grad(loss, self.trainable, allow_unused=True))
+                if self._follow:
+                    step(self._follow(module, gradients))
         return model.update_to(state.tensors_of(module))
+
+    @contextmanager
+    def assisted(self, widen: Widen | None, follow: Follow | None) -> Iterator[None]:
+        """Meanwhile, `widen` adds to each batch, and `follow` gives the gradients of a second step
+        after each, from those of the first."""
+        self._widen, self._follow = widen, follow
+        try:
+            yield
+        finally:
+            self._widen = self._follow = None
+
+    def as_update(self, model: Model, change: Tensor) -> Floats:
+        """A change of the trainable parameters, in their order, as an update of `model`."""
+        self.load(model)
+        with torch.no_grad():
+            parts = torch.split(change, [parameter.numel() for parameter in self.trainable])
+            for parameter, part in zip(self.trainable, parts, strict=True):
+                parameter.add_(part.view(parameter.shape).to(parameter.dtype))
+        return model.update_to(state.tensors_of(self._module))
 
     def test(self, model: Model, batches: Iterable[Batch]) -> Scores:
         """Needs an earlier `study`."""
         assert self.objective is not None
         module = self.load(model)
         with torch.no_grad():
-            return self.objective.scores((self._outputs(module, x), y) for x, y in batches)
+            return self.objective.scores((self.outputs(module, x), y) for x, y in batches)
 
-    def _outputs(self, module: nn.Module, inputs: Inputs) -> Tensor:
+    def outputs(self, module: nn.Module, inputs: Inputs) -> Tensor:
         listed = [inputs] if isinstance(inputs, Tensor) else inputs
         named = listed if isinstance(listed, dict) else {}
         ordered = [] if isinstance(listed, dict) else listed

@@ -34,6 +34,8 @@ def local_update(site: Site, model: Model, seed: int, client: int, commits: int)
     try:
         with seeded(seed, client, commits):
             return site.train(model, commits + 1)
+    except UnusableUpdate:
+        raise
     except FlChainError as error:
         raise UnusableUpdate(str(error)) from error
     except Exception as error:

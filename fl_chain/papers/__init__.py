@@ -11,11 +11,11 @@ Overrides = Sequence[Mapping[str, Any]]
 # Takes the user's settings, a folder and a number of jobs; gives a report in Markdown.
 Reproduce = Callable[[Overrides, Path, int | None], str]
 
-PAPERS = ("chen", "fang")
+PAPERS = ("chen", "fang", "tan")
 
 
 def find_paper(name: str) -> Reproduce:
     if name.lower() not in PAPERS:
-        raise InputError(f"unknown paper {name!r}: choose {' or '.join(PAPERS)}")
+        raise InputError(f"unknown paper {name!r}: choose {', '.join(PAPERS)}")
     reproduce: Reproduce = import_module(f"fl_chain.papers.{name.lower()}").reproduce
     return reproduce

@@ -32,6 +32,7 @@ class Figures:
     r2: float | None = None
     loss: float | None = None
     backdoor: float | None = None
+    trigger_accuracy: float | None = None
     hostile_weight: float | None = None
     hostile_flagged: float | None = None
     honest_flagged: float | None = None
@@ -56,6 +57,7 @@ class Figures:
             r2=run.r2,
             loss=run.loss,
             backdoor=rounds[-1].backdoor,
+            trigger_accuracy=rounds[-1].trigger_accuracy,
             hostile_weight=fmean(weights) if weights and hostile else None,
             hostile_flagged=flagged(hostile),
             honest_flagged=flagged(set(range(run.clients)) - hostile),

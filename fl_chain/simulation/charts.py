@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 # Labels may be users' text, in which a dollar sign is no formula.
 _PLAIN_TEXT: dict[Any, bool] = {"text.parse_math": False}
@@ -52,7 +53,9 @@ def heat_map(
         figure.savefig(path, dpi=120, bbox_inches="tight")
 
 
-def line_chart(path: Path, title: str, across: str, up: str, curves: Curves) -> None:
+def line_chart(
+    path: Path, title: str, across: str, up: str, curves: Curves, log_x: bool = False
+) -> None:
     """Also writes the points beside it, as CSV."""
     points = (
         [name, *point] for name, curve in curves.items() for point in zip(*curve, strict=True)
@@ -63,7 +66,41 @@ def line_chart(path: Path, title: str, across: str, up: str, curves: Curves) -> 
         axes = figure.subplots()
         for name, (xs, ys) in curves.items():
             axes.plot(xs, ys, marker=".", label=name)
-        axes.set(title=title, xlabel=across, ylabel=up)
+        axes.set(title=title, xlabel=across, ylabel=up, xscale="log" if log_x else "linear")
         axes.grid(alpha=0.3)
         axes.legend()
+        figure.savefig(path, dpi=120)
+
+
+def bars(
+    path: Path, title: str, names: Sequence[str], series: Mapping[str, Sequence[float]]
+) -> None:
+    with rc_context(_PLAIN_TEXT):
+        figure = Figure(figsize=(8, 4.2), layout="constrained")
+        axes, width = figure.subplots(), 0.8 / len(series)
+        for place, (label, values) in enumerate(series.items()):
+            axes.bar(
+                np.arange(len(names)) + (place + 0.5) * width - 0.4, values, width, label=label
+            )
+        axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
+        axes.set_title(title)
+        figure.legend(loc="outside upper right")
+        figure.savefig(path, dpi=120)
+
+
+def strips(path: Path, rows: Mapping[str, NDArray[Any]], most: int = 12) -> None:
+    """A row of pictures for each name, all on the first row's scale. Features show as bars."""
+    first = next(iter(rows.values()))[:most]
+    low, high = first.min(), first.max()
+    with rc_context(_PLAIN_TEXT):
+        figure = Figure(figsize=(2 + 0.7 * len(first), 0.75 * len(rows)), layout="constrained")
+        for axes, (name, items) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
+            shown = (items[: len(first)] - low) / (high - low)
+            if shown.ndim == 4:
+                shown = np.moveaxis(shown[:, : 3 if shown.shape[1] == 3 else 1], 1, -1)
+            elif shown.ndim != 3:
+                shown = shown.reshape(len(shown), -1, 1)
+            axes.imshow(np.hstack(list(shown.clip(0, 1))), "gray", vmin=0, vmax=1, aspect="auto")
+            axes.set(xticks=[], yticks=[])
+            axes.set_ylabel(name, rotation=0, ha="right", va="center")
         figure.savefig(path, dpi=120)

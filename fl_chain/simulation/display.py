@@ -72,6 +72,10 @@ class Display:
         parts += _scores(record)
         if record.backdoor is not None:
             parts.append(f"backdoor {record.backdoor:6.2%}")
+        if record.trigger_accuracy is not None:
+            parts.append(f"triggers {record.trigger_accuracy:.0%}")
+        if record.leakage is not None:
+            parts.append(f"leakage {record.leakage:.3g} nats")
         parts.append(f"flagged {_listed(record.flagged)}")
         if record.filtering != "full":
             parts.append(f"filtering {record.filtering}")
@@ -84,6 +88,10 @@ class Display:
 
     def finish(self, run: Run) -> None:
         self.print("final " + ", ".join([*_scores(run.rounds[-1]), f"model {run.model_hash}"]))
+        if run.owners:
+            verified = sum(owner["verified"] for owner in run.owners)
+            advice = "" if verified == len(run.owners) else ": marks need more rounds"
+            self.print(f"{verified} of {len(run.owners)} watermarks verify{advice}")
         if run.folder:
             self.print(f"saved in {run.folder}")
             if self._settings.private:

@@ -12,7 +12,7 @@ from fl_chain.errors import InputError
 
 FREE_KEYS = "flower.config."
 _PATHS = {"model", "rule", "attack.name", "data.source", "data.test", "data.schema"}
-_PATHS |= {"train.function", "train.loss", "train.optimiser", "flower.client"}
+_PATHS |= {"train.function", "train.loss", "train.optimiser", "flower.client", "leakage.weights"}
 _OTHER_WORDS = {"lr": "rate", "learning_rate": "rate", "batch_size": "batch", "target": "label"}
 
 

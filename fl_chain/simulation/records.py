@@ -19,6 +19,8 @@ class RoundRecord:
     r2: float | None = None
     loss: float | None = None
     backdoor: float | None = None
+    trigger_accuracy: float | None = None
+    leakage: float | None = None
     flagged: list[int]
     rejected: list[int] = field(default_factory=list)
     absent: list[int]
@@ -62,6 +64,7 @@ class Run:
     loss: float | None
     model_hash: str
     attackers: list[int]
+    owners: list[dict[str, Any]] = field(repr=False)
     clients: int
     folder: Path | None
     model: Any = field(repr=False)

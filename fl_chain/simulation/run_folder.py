@@ -16,9 +16,9 @@ from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
-from fl_chain.simulation.run_paths import MODEL, SUMMARY, SUMMARY_FORMAT, read_summary
+from fl_chain.simulation.run_paths import MODEL, SECRETS, SUMMARY, SUMMARY_FORMAT, read_summary
 
-_KEYS, _KEYS_FORMAT = "keys.json", 1
+_KEYS, _KEYS_FORMAT = f"{SECRETS}/keys.json", 1
 _SCHEMA, _LOCK = "schema.json", ".lock"
 # Neither changes what a round computes.
 _FREE_TO_CHANGE = {"rounds", "train.device"}
@@ -38,7 +38,7 @@ def check_usable(path: Path, resume: bool) -> None:
     if SUMMARY in names:
         raise InputError(f"{path} already exists and holds a run: resume it, or choose another")
     # A run that was killed before its first summary leaves these, and its lock.
-    early = {archive.FILE_NAME, _KEYS, _SCHEMA}
+    early = {archive.FILE_NAME, SECRETS, _SCHEMA}
     early |= {draft_of(path / name).name for name in (*early, MODEL, SUMMARY)}
     if path.is_file() or names - (early if resume and (path / _LOCK).exists() else set()):
         raise InputError(f"{path} already exists and is not an empty folder: choose another")
@@ -110,6 +110,7 @@ class RunFolder:
                 name: [key.signing_secret.hex() for key in group] for name, group in groups.items()
             }
             document = json.dumps({"format": _KEYS_FORMAT, **keys})
+            (self.path / SECRETS).mkdir(mode=0o700, exist_ok=True)
             write_durably(self.path / _KEYS, document.encode(), private=True)
             self._archive = archive.Archive(self.path, federation.contract, self._transactions)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fl_chain.errors import InputError
 
-MODEL = "model.safetensors"
+MODEL, SECRETS = "model.safetensors", "secrets"
 SUMMARY, SUMMARY_FORMAT = "summary.json", 1
 
 

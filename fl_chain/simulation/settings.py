@@ -6,7 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 
 from fl_chain.errors import InputError
 from fl_chain.lab.catalogue import ATTACKS, DEFENCES
@@ -80,6 +88,15 @@ def _by_name(value: object) -> object:
     return f"{named.__module__}:{named.__qualname__}"
 
 
+def _numbers_or_file(value: Any) -> object:
+    if value is None or str(value).endswith(".npy"):
+        return value and str(value)
+    return tuple(map(float, _names(value.tolist() if hasattr(value, "tolist") else value)))
+
+
+_lower = BeforeValidator(
+    lambda v: re.sub("[ _]", "-", str(v).strip().lower()).replace("ized", "ised")
+)
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Function = Annotated[str | Callable[..., Any], PlainSerializer(_by_name)]
 
@@ -99,6 +116,8 @@ def validated(kind: type[Parsed], values: Mapping[str, Any], where: str = "") ->
             f"{key} is {'missing' if error['type'] == 'missing' else 'unknown'}{where}"
         )
     cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if isinstance(error["input"], dict) and error["type"] == "value_error":
+        raise InputError(f"{key}{where}: {cause}")
     raise InputError(f"{key}{where} cannot be {error['input']!r:.200}: {cause}")
 
 
@@ -142,6 +161,33 @@ class FlowerSettings(_Section):
         return hash((self.client, frozenset(self.config.items())))
 
 
+class WatermarkSettings(_Section):
+    owners: Count = Field(default=0, ge=0)
+    method: Annotated[Literal["least-norm", "step-by-step", "mixed"], _lower] = "least-norm"
+    strength: Number = Field(default=1.5, gt=0)
+    triggers: Count | None = Field(default=None, ge=1, le=1000)
+
+
+class LeakageSettings(_Section):
+    kappa: Number | None = Field(default=None, gt=0)
+    channel: Annotated[Literal["natural", "white", "personalised", "parameters"], _lower] = (
+        "natural"
+    )
+    weights: Annotated[tuple[float, ...] | str | None, BeforeValidator(_numbers_or_file)] = None
+    fresh: bool = False
+    budget: Number | None = Field(default=None, gt=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kappa is None and self.model_dump(exclude_defaults=True):
+            raise ValueError("it does nothing without leakage.kappa")
+        if (self.channel == "personalised") != (self.weights is not None):
+            raise ValueError("leakage.weights and leakage.channel=personalised go together")
+        if (self.fresh or self.channel == "parameters") and self.budget is None:
+            raise ValueError("fresh noise adds up, so it needs leakage.budget, the most in all")
+        return self
+
+
 class AttackSettings(_Section):
     name: Annotated[str, _builtin("none", *ATTACKS)] = "none"
     fraction: Number = Field(default=0.3, ge=0, le=1)
@@ -165,6 +211,8 @@ class Settings(_Section):
     data: DataSettings = DataSettings()
     flower: FlowerSettings = FlowerSettings()
     attack: AttackSettings = AttackSettings()
+    watermark: WatermarkSettings = WatermarkSettings()
+    leakage: LeakageSettings = LeakageSettings()
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> Self:

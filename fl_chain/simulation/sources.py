@@ -81,7 +81,7 @@ def own_datasets(settings: Settings, schema: Schema | None) -> Datasets:
         )
     holdout = data.holdout if "holdout" in data.model_fields_set else 0
     parts = _from_files(settings, schema, holdout, scale_arrays=False)
-    return replace(parts, clients=[_joined(parts.clients)])
+    return replace(parts, clients=[joined(parts.clients)])
 
 
 def _names_a_function(sources: Sequence[str]) -> bool:
@@ -137,7 +137,7 @@ def _from_files(
         )
         schema = infer_schema(trains, tests, wishes, notes)
     clients = [schema.dataset(source, notes) for source in trains]
-    return Datasets(clients, _joined([schema.dataset(s, notes) for s in tests if s]), schema, notes)
+    return Datasets(clients, joined([schema.dataset(s, notes) for s in tests if s]), schema, notes)
 
 
 def _expand(name: str) -> list[Path]:
@@ -155,11 +155,11 @@ def _expand(name: str) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
 
 
-def _joined(parts: list[Data]) -> Data | None:
+def joined(parts: list[Data]) -> Any:
     if len(parts) < 2:
         return parts[0] if parts else None
     tensors = [part.tensors for part in parts if isinstance(part, TensorDataset)]
-    if not tensors:
+    if len(tensors) < len(parts):
         return ConcatDataset(parts)
     return TensorDataset(*map(torch.cat, zip(*tensors, strict=True)))
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 from math import inf
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,18 @@ from fl_chain.lab.defence import Context, Defence
 from fl_chain.lab.poison import BACKDOOR_CLASS, Poison, Poisoned, plain, stamp
 from fl_chain.lab.view import View
 from fl_chain.learning.examples import Batch, read_all
+from fl_chain.learning.leakage.accountant import Accountant
+from fl_chain.learning.leakage.noisy_site import NoisySite
 from fl_chain.learning.randomness import seeded
 from fl_chain.learning.sites import DatasetSite, local_update
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
+from fl_chain.simulation.owners import findings
 from fl_chain.simulation.plugins import find_attack
+from fl_chain.simulation.safeguards import marking, noised
 from fl_chain.simulation.settings import Settings
 from fl_chain.simulation.workload import Workload
+from fl_chain.watermark.key_file import Owned
 
 _VALIDATION_EXAMPLES = 100
 
@@ -40,6 +47,35 @@ class Trainer:
         count = round(settings.attack.fraction * settings.clients) if self._attack else 0
         self.attackers: list[int] = sorted(order[:count])
         self._honest: list[int] = sorted(order[count:])
+        if settings.watermark.owners > len(self._honest):
+            raise InputError(
+                f"watermark.owners is more than the {len(self._honest)} honest clients"
+            )
+        self.owners: list[int] = sorted(order[::-1][: settings.watermark.owners])
+        # The hash of the first model that a round committed, which watermarks' labels follow from.
+        self.bound: bytes | None = None
+        self._sites, self._marks = list(workload.sites), list[Owned]()
+        self._accountants: list[Accountant] = []
+
+    def safeguard(self, marks: list[Owned], secrets: Path | None) -> None:
+        """Attackers noise nothing."""
+        settings, sites, self._marks = self._settings, self._sites, marks
+        for client in self._honest:
+            sites[client] = noised(
+                sites[client], settings, secrets and secrets / f"leakage-{client}"
+            )
+        self._accountants = [site.accountant for site in sites if isinstance(site, NoisySite)]
+        for mark in marks:
+            site = sites[mark.client]
+            sites[mark.client] = marking(
+                site, self._workload, settings, mark.key, lambda: self.bound
+            )
+
+    def findings(self, model: Model) -> list[dict[str, Any]]:
+        learner = self._workload.learner
+        if not self._marks or learner is None or self.bound is None:
+            return []
+        return findings(self._marks, self.bound, partial(learner.outputs, learner.load(model)))
 
     def updates(
         self, model_of: Callable[[int], Model], commits: int, done: Callable[[float], None]
@@ -92,7 +128,9 @@ class Trainer:
                 others = ((x[y != BACKDOOR_CLASS], y[y != BACKDOOR_CLASS]) for x, y in batches)
                 triggered = (stamp(x, y, self._classes()) for x, y in others if len(y))
                 scores["backdoor"] = learner.test(model, triggered).accuracy
-        return scores
+        if found := self.findings(model):
+            scores["trigger_accuracy"] = fmean(mark["hits"] / mark["triggers"] for mark in found)
+        return scores | {"leakage": max((a.spent for a in self._accountants), default=None)}
 
     def _classes(self) -> int:
         objective = self._workload.learner and self._workload.learner.objective
@@ -101,7 +139,7 @@ class Trainer:
         return objective.classes
 
     def _train(self, client: int, model: Model, commits: int, poison: Poison | None) -> Floats:
-        settings, site = self._settings, self._workload.sites[client]
+        settings, site = self._settings, self._sites[client]
         if poison:
             if not isinstance(site, DatasetSite):
                 raise InputError(f"{settings.attack.name} cannot reach a Flower client's data")

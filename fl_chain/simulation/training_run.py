@@ -23,9 +23,11 @@ from fl_chain.simulation.arenas import Arena, PlaintextArena, PrivateArena
 from fl_chain.simulation.arguments import rule_contract
 from fl_chain.simulation.display import Display
 from fl_chain.simulation.federation import LocalFederation, Restored
+from fl_chain.simulation.owners import enrol_owners
 from fl_chain.simulation.plugins import find_attack, find_defence
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.run_folder import RunFolder, check_usable
+from fl_chain.simulation.run_paths import SECRETS
 from fl_chain.simulation.settings import Settings
 from fl_chain.simulation.sources import Datasets
 from fl_chain.simulation.trainer import Trainer
@@ -127,6 +129,9 @@ def _run(
         else:
             federation = None
             arena = PlaintextArena(find_defence(settings.rule), model, len(records))
+        marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
+        trainer.safeguard(marks, options.out and options.out / SECRETS)
+        trainer.bound = bytes.fromhex(records[0].model_hash) if records else None
         if folder:
             folder.start(federation, workload.schema)
             folder.save(model, records)
@@ -143,6 +148,7 @@ def _run(
                 if folder:
                     folder.save_chain()  # the round's transactions say why it failed
                 raise
+            trainer.bound = trainer.bound or model.hash
             records.append(
                 replace(record, **trainer.test(model, commits + 1)) if tested else record
             )
@@ -157,6 +163,7 @@ def _run(
         loss=last.loss,
         model_hash=model.hash.hex(),
         attackers=trainer.attackers,
+        owners=trainer.findings(model),
         clients=settings.clients,
         folder=options.out,
         model=workload.result(model),
@@ -188,6 +195,7 @@ def _about(
     flat = {key: value for key, value in settings.flat().items() if not key.startswith(unused)}
     return {
         "attackers": trainer.attackers,
+        "owners": trainer.owners,
         "settings": flat,
         "fingerprints": workload.fingerprints(),
     }

@@ -6,15 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import torch
-from blake3 import blake3
 from torch import nn
-from torch.utils.data import Subset, TensorDataset
 
 from fl_chain.errors import InputError
 from fl_chain.learning import flower
 from fl_chain.learning.data.schema import Schema
-from fl_chain.learning.examples import DatasetExamples, Examples, all_targets, read_all
+from fl_chain.learning.examples import DatasetExamples, Examples, all_targets, fingerprint, read_all
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.objective import Scores
@@ -40,6 +37,10 @@ class Workload:
     schema: Schema | None = None
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def datasets(self) -> list[Any]:
+        return [site.examples.dataset for site in self.sites if isinstance(site, DatasetSite)]
+
     def scores(self, model: Model, number: int) -> Scores:
         if self.learner and self.test is not None:
             return self.learner.test(model, read_all(self.test))
@@ -52,19 +53,9 @@ class Workload:
         return flower.arrays_of(model, sorted(model.tensors))
 
     def fingerprints(self) -> dict[str, str]:
-        """Enough to notice that a resumed run is another one. Data that is read on demand counts
-        by its size alone."""
-        data, seen = blake3(self.schema.dumps().encode() if self.schema else b""), set()
-        for site in self.sites:
-            if isinstance(site, DatasetSite):
-                data.update(b"%d," % len(site.examples))
-                whole = site.examples.dataset
-                whole = whole.dataset if isinstance(whole, Subset) else whole
-                if isinstance(whole, TensorDataset) and id(whole) not in seen:
-                    seen.add(id(whole))
-                    for tensor in whole.tensors:
-                        data.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        return {"first model": self.first.hash.hex(), "data": data.hexdigest()}
+        """To notice that a resumed run is another one."""
+        data = fingerprint(site.examples for site in self.sites if isinstance(site, DatasetSite))
+        return {"first model": self.first.hash.hex(), "data": data}
 
 
 def recipe_of(settings: Settings) -> Recipe:

@@ -14,6 +14,7 @@ import safetensors.numpy
 from eth_account import Account
 from prometheus_client.parser import text_string_to_metric_families
 
+from fl_chain.chain.development import fund
 from fl_chain.chain.state import Phase
 from fl_chain.deployment.keys import development_accounts
 from fl_chain.network.tls import fingerprint
@@ -222,3 +223,34 @@ def test_a_key_gives_the_same_card_for_ever():
     identity = Identity(bytes(range(32)))
     assert identity.edge_keys.sealing_key.hex()[:32] == "8c7fe14e981477a8fff36229db4ac4cc"
     assert fingerprint(identity).hex()[:32] == "6b91df351b157fccb14b02343e4ea7ee"
+
+
+def test_a_deployed_client_marks_the_model_and_noises_its_data(tmp_path):
+    with Cluster(tmp_path, features=200, rounds=14, train={"batch": 8, "rate": 0.5}) as cluster:
+        cluster.deploy()
+        own = [
+            cluster.path,
+            "--key",
+            "client0.json",
+            "--data",
+            "client0.npz",
+            "--mark",
+            "mark.json",
+        ]
+        assert "out of ether" in cluster.run("watermark", "register", *own, fails=True)
+        fund(cluster.node, cluster.identities["client0"].address)
+        assert "registered mark 0" in cluster.run("watermark", "register", *own)
+        assert "ciphertext" in (tmp_path / "mark.json").read_text()
+
+        cluster.clients = cluster.clients[2:]
+        cluster.start("client0", "--mark", "mark.json", "--out", "final.safetensors")
+        cluster.start("client1", "--set", "leakage.kappa=500")
+        cluster.start_all()
+        assert cluster.finish("client0") == cluster.finish("client1") == 0
+        assert any("500 nats of each example" in line for line in cluster.logs["client1"])
+        suspect = ["--mark", "mark.json", "--model", "final.safetensors"]
+        cluster.run("watermark", "claim", cluster.path, *suspect, "--publish", "client0.json")
+        where = ["--rpc", cluster.anvil.url, "--contract", "0x" + cluster.contract.address.hex()]
+        said = cluster.run("watermark", "check", "claim.json", *where, *suspect[2:])
+        assert "the earliest claim that holds is claim.json" in said
+        assert "audit passed" in cluster.run("audit", cluster.path)

@@ -4,21 +4,15 @@ from dataclasses import replace
 import pytest
 import solcx
 from torch import nn
-from typer.testing import CliRunner
 
 from fl_chain import InputError, LocalFederation, RoundFailed
-from fl_chain.cli import app
 from fl_chain.explorer.audit import audit
 from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import Follower, Ledger, artifact
+from tests.commands import command
 from tests.learning.toys import train
 from tests.promises.hostile import Cheat, turn
 from tools.artifacts import ROOT
-
-
-def command(*arguments):
-    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    return done.exit_code, done.stdout
 
 
 @pytest.mark.parametrize("rule", ["spectral", "multi-krum", "mean"])

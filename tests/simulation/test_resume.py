@@ -57,8 +57,8 @@ def test_a_finished_run_can_be_given_more_rounds(tmp_path, private):
 
 def test_a_folder_is_never_taken_for_another_run(tmp_path):
     run(tmp_path)
-    assert stat.S_IMODE((tmp_path / "keys.json").stat().st_mode) == 0o600
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert stat.S_IMODE((tmp_path / "secrets/keys.json").stat().st_mode) == 0o600
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     for cause, settings in [
         ("holds a run: resume it", {"resume": False}),
         ("has seed=0, not 1", {"seed": 1}),
@@ -70,7 +70,7 @@ def test_a_folder_is_never_taken_for_another_run(tmp_path):
             run(tmp_path, **{"resume": True} | settings)
     with RunFolder(tmp_path, True, {}), pytest.raises(InputError, match="another run is writing"):
         run(tmp_path, resume=True)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
     (tmp_path / "model.safetensors").write_bytes(b"other")
     with pytest.raises(InputError, match="is not the model that the run committed"):

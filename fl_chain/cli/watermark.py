@@ -1,0 +1,263 @@
+"""The commands that prove who made a model."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fl_chain.cli.common import AsJson, Assignments, Out, commands
+from fl_chain.cli.inspection import Contract, Rpc, live
+from fl_chain.cli.parties import MAX_FEE, Data, File, Key, MaxFee, PassphraseFile, open_party
+from fl_chain.errors import InputError, Reverted
+
+if TYPE_CHECKING:
+    from fl_chain.chain.watermarks import WatermarksContract
+    from fl_chain.watermark.key_file import Owned
+    from fl_chain.watermark.verification import Predict
+
+app = commands("Each owner's private mark in the model, provable against the chain.")
+
+Target = Annotated[
+    Path, typer.Argument(metavar="DIR", help="A run folder, or a federation's file.")
+]
+ModelFile = Annotated[
+    Path | None,
+    typer.Option("--model", metavar="FILE", help="The suspect; by default the run's own."),
+]
+Architecture = Annotated[
+    str | None, typer.Option(metavar="MODULE:FUNCTION", help="Makes the module that the file fits.")
+]
+Predictor = Annotated[
+    str | None,
+    typer.Option("--predict", metavar="MODULE:FUNCTION", help="From inputs to classes or scores."),
+]
+MarkFile = Annotated[
+    Path | None, typer.Option("--mark", metavar="FILE", help="A deployed client's watermark key.")
+]
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    target: Path | None
+    model: Path | None
+    architecture: str | None
+    predict: str | None
+
+    def load(self, shape: Sequence[int], classes: int) -> "Predict":
+        from fl_chain.simulation.plugins import load_function
+        from fl_chain.simulation.run_paths import MODEL, stored_settings
+        from fl_chain.simulation.suspects import load_suspect
+
+        if self.predict:
+            return load_function("--predict", self.predict, ())
+        named, path = [self.architecture], self.model
+        if self.target and self.target.is_dir():
+            named, path = (
+                [*named, stored_settings(self.target).get("model")],
+                path or self.target / MODEL,
+            )
+        elif self.target:
+            from fl_chain.deployment.federation_file import FederationFile
+
+            named.append(FederationFile.load(self.target).settings().model)
+        if path is None:
+            raise InputError("name the suspect: give --model or --predict")
+        return load_suspect(path, [name for name in named if name], shape, classes)
+
+
+@contextmanager
+def _registry(
+    target: Path | None, rpc: str | None, contract: str | None
+) -> Iterator["WatermarksContract"]:
+    from fl_chain.chain.archive import restore_chain
+    from fl_chain.chain.watermarks import WatermarksContract
+
+    if found := live(target, rpc, contract):
+        yield WatermarksContract(found[0])
+    else:
+        with restore_chain(Path(str(target))) as restored:
+            yield WatermarksContract(restored)
+
+
+def _own_key(mark: Path | None, passphrase_file: Path | None) -> "Owned":
+    from fl_chain.deployment.keys import passphrase
+    from fl_chain.watermark.key_file import load_key
+
+    if mark is None:
+        raise InputError("give --mark, the file of your watermark key")
+    return load_key(mark, lambda: passphrase(passphrase_file, mark))
+
+
+@app.command()
+def register(
+    file: File,
+    key: Key,
+    mark: Annotated[Path, typer.Option(metavar="FILE", help="The watermark key to write.")],
+    data: Data = None,
+    assignments: Assignments = None,
+    rpc: Rpc = None,
+    max_fee: MaxFee = MAX_FEE,
+    passphrase_file: PassphraseFile = None,
+) -> None:
+    """Make a watermark key and commit to it on the chain. Then run the client with --mark."""
+    from fl_chain.deployment.ownership import register_mark
+    from fl_chain.simulation.keys import layers
+
+    party = open_party(file, key, passphrase_file, rpc, max_fee)
+    local = [*layers(None, assignments or []), {"data.source": data} if data else {}]
+    registered = register_mark(party, party.file.settings(local), bool(data), mark)
+    print(f"registered mark {registered.id}; keep {mark} as safe as {key}")
+
+
+@app.command()
+def verify(
+    target: Target,
+    model: ModelFile = None,
+    architecture: Architecture = None,
+    predict: Predictor = None,
+    mark: MarkFile = None,
+    rpc: Rpc = None,
+    passphrase_file: PassphraseFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Test a model for each owner's mark, with the owners' keys."""
+    from fl_chain.simulation.owners import findings, owners_in
+    from fl_chain.watermark.verification import Finding
+
+    if target.is_dir():
+        owners, bound = owners_in(target)
+    else:
+        owners = [_own_key(mark, passphrase_file)]
+        with _registry(target, rpc, None) as registry:
+            bound = registry.bound(owners[0].key.owner, owners[0].key.root).model_hash
+    suspect = _Suspect(target, model, architecture, predict)
+    found = findings(owners, bound, suspect.load(owners[0].key.shape, owners[0].key.classes))
+    if as_json:
+        return print(json.dumps({"owners": found}, indent=2))
+    for owner in found:
+        print(f"client {owner.pop('client')}: {Finding(**owner)}")
+    return None
+
+
+@app.command()
+def claim(
+    target: Target,
+    owner: Annotated[int | None, typer.Option(metavar="CLIENT", help="In a run folder.")] = None,
+    mark: MarkFile = None,
+    model: ModelFile = None,
+    architecture: Architecture = None,
+    predict: Predictor = None,
+    first: Annotated[int, typer.Option(min=0, help="The first trigger not yet made public.")] = 0,
+    out: Annotated[Path, typer.Option(metavar="FILE")] = Path("claim.json"),
+    publish: Annotated[
+        Path | None,
+        typer.Option(metavar="KEY", help="Also open it on the chain, paid by this key."),
+    ] = None,
+    rpc: Rpc = None,
+    passphrase_file: PassphraseFile = None,
+) -> None:
+    """Write a claim that anyone can check. It makes as few triggers public as it can."""
+    from fl_chain.chain.watermarks import WatermarksContract
+    from fl_chain.simulation.owners import owners_in
+    from fl_chain.watermark.claim import make_claim
+
+    if out.exists():
+        raise InputError(f"{out} exists: choose another --out")
+    if not target.is_dir():
+        key = _own_key(mark, passphrase_file).key
+    elif publish:
+        raise InputError("--publish is for a live federation: a run folder's chain is closed")
+    elif owner in (keys := {owned.client: owned.key for owned in owners_in(target)[0]}):
+        key = keys[owner]
+    else:
+        raise InputError(f"give --owner, one of the clients {', '.join(map(str, keys))}")
+    suspect = _Suspect(target, model, architecture, predict).load(key.shape, key.classes)
+    with _registry(target, rpc, None) as registry:
+        made = make_claim(key, registry, suspect, first)
+    out.write_text(made.dumps(), "utf-8")
+    if publish:
+        party = open_party(target, publish, passphrase_file, rpc)
+        opened = (made.mark, made.binding, made.first, made.openings)
+        WatermarksContract(party.contract).open(party.identity, *opened)
+    print(f"{out} opens triggers {first} to {first + len(made.salts) - 1} of {key.triggers}")
+
+
+@app.command()
+def check(
+    claims: Annotated[list[Path], typer.Argument(metavar="CLAIM.JSON...")],
+    chain: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A run folder, or a federation's file.")
+    ] = None,
+    rpc: Rpc = None,
+    contract: Contract = None,
+    model: ModelFile = None,
+    architecture: Architecture = None,
+    predict: Predictor = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check claims with only the chain and the suspect. The earliest that holds wins."""
+    from eth_utils.address import to_checksum_address
+
+    from fl_chain.watermark.claim import Claim, check_claim
+
+    suspect, results = _Suspect(chain, model, architecture, predict), list[dict[str, Any]]()
+    loaded = [Claim.load(path) for path in claims]
+    with _registry(chain, rpc, contract) as registry:
+        for path, one in sorted(zip(claims, loaded, strict=True), key=lambda pair: pair[1].mark):
+            result: dict[str, Any] = {"claim": str(path), "mark": one.mark, "verified": False}
+            try:
+                mark, finding = check_claim(one, registry, suspect.load)
+                time = f"{datetime.fromtimestamp(mark.registered_at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+                owner = to_checksum_address(mark.owner)
+                result |= {"owner": owner, "registered": time, **asdict(finding)}
+                result["verdict"] = f"mark {mark.id} of {owner}, registered {time}: {finding}"
+            except Reverted as refusal:
+                result["verdict"] = str(refusal)
+            results.append(result)
+    winner = next((result["claim"] for result in results if result["verified"]), None)
+    if as_json:
+        print(json.dumps({"claims": results, "earliest": winner}, indent=2))
+    else:
+        print(*(f"{result['claim']}: {result['verdict']}" for result in results), sep="\n")
+        print(f"the earliest claim that holds is {winner}" if winner else "no claim holds")
+    raise typer.Exit(winner is None)
+
+
+@app.command()
+def removal(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    model: ModelFile = None,
+    assignments: Assignments = None,
+    out: Out = None,
+) -> None:
+    """Prune, quantise, fine-tune and distil a run's model, and see which marks are left.
+
+    --set changes the thief's train.* settings.
+    """
+    from fl_chain.simulation import charts
+    from fl_chain.simulation.keys import layers
+    from fl_chain.simulation.suspects import removal_study
+
+    rows, out = list(removal_study(folder, model, layers(None, assignments or []))), out or folder
+    out.mkdir(parents=True, exist_ok=True)
+    charts.write_csv(out / "removal.csv", [list(rows[0]), *(list(row.values()) for row in rows)])
+    percent = {name: [100 * (row[key] or 0) for row in rows] for name, key in _PLOTTED.items()}
+    charts.bars(out / "removal.png", "%, after each attempt", [r["attempt"] for r in rows], percent)
+    body = (
+        [row["attempt"], f"{task:.1f}", f"{marks:.0f}", f"{row['verified']} of {row['owners']}"]
+        for row, task, marks in zip(rows, *percent.values(), strict=True)
+    )
+    print(
+        charts.markdown(
+            [["attempt", *(f"{name}, %" for name in _PLOTTED), "marks that verify"], *body]
+        )
+    )
+    print(f"saved in {out}")
+
+
+_PLOTTED = {"task accuracy": "accuracy", "trigger accuracy": "trigger_accuracy"}

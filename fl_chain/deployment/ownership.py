@@ -1,0 +1,44 @@
+"""A deployed client's watermark."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fl_chain.chain.watermarks import Mark, WatermarksContract
+from fl_chain.deployment.keys import passphrase
+from fl_chain.deployment.party import Party
+from fl_chain.deployment.training import client_workload
+from fl_chain.errors import InputError
+from fl_chain.simulation.safeguards import new_key
+from fl_chain.simulation.settings import Settings
+from fl_chain.watermark.key import Key
+from fl_chain.watermark.key_file import Owned, load_key, save_key
+
+
+def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Path) -> Mark:
+    """The key is saved first, and a saved one is taken up: so this can be repeated."""
+    party.join()
+    if path.exists():
+        key = own_key(party, path)
+    else:
+        client = party.client_id()
+        workload = client_workload(settings, party.file.plan.declared_schema, client, has_own_data)
+        key = new_key(workload, settings, party.identity.address)
+        save_key(path, Owned(key, client), passphrase(party.passphrase_file, path, new=True))
+    registry = WatermarksContract(party.contract)
+    if registry.lookup(key.owner, key.root) is None:
+        registry.register(party.identity, key.root, key.triggers, key.classes)
+    return registry.find(key.owner, key.root)
+
+
+def own_key(party: Party, path: Path) -> Key:
+    owned = load_key(path, lambda: passphrase(party.passphrase_file, path))
+    if owned.client != party.client_id():
+        raise InputError(f"{path} is the watermark key of another client, {owned.client}")
+    return owned.key
+
+
+def bound_hash(party: Party, key: Key) -> Callable[[], bytes | None]:
+    """Asks the chain each round, as a reorganisation may change it."""
+    registry = WatermarksContract(party.contract)
+    mark = registry.find(key.owner, key.root)
+    return lambda: binding.model_hash if (binding := registry.binding(mark)) else None

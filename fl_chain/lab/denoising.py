@@ -1,0 +1,38 @@
+"""The best guess at an input from a noised copy, for an attacker who has data like the victim's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_chain.learning.leakage.channel import Channel
+
+# 0 takes a class for one Gaussian, which is Wiener's filter; near 1, for its very examples.
+SHARPNESSES = (0, 0.7, 0.9, 0.97)
+_MOST_EXAMPLES = 3000
+
+
+@dataclass(frozen=True)
+class ClassPrior:
+    """One class as a mixture of Gaussians, in units where the channel's noise is standard."""
+
+    channel: Channel
+    mean: Tensor
+    axes: Tensor
+    places: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor, channel: Channel) -> "ClassPrior":
+        mean = rows.mean(0)
+        centred = channel.whitened(rows[:_MOST_EXAMPLES] - mean)
+        axes = torch.linalg.svd(centred, full_matrices=False).Vh.T
+        return cls(channel, mean, axes, centred @ axes)
+
+    def posterior_mean(self, noised: Tensor, sharpness: float) -> Tensor:
+        seen = self.channel.whitened(noised - self.mean) @ self.axes
+        spread = (1 - sharpness**2) * self.places.square().mean(0)
+        centres, scale = sharpness * self.places, (spread + 1).rsqrt()
+        near = (-torch.cdist(seen * scale, centres * scale).square() / 2).softmax(1) @ centres
+        return self.mean + self.channel.coloured(
+            (near + spread / (spread + 1) * (seen - near)) @ self.axes.T
+        )

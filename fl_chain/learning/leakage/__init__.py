@@ -1,0 +1,1 @@
+"""Noise on a client's inputs, set by how many nats of each example may get through."""

@@ -1,0 +1,40 @@
+"""How many nats of each example a client has let out. Spent before any use, and never refunded."""
+
+import json
+from pathlib import Path
+
+from fl_chain.errors import InputError, UnusableUpdate
+from fl_chain.files import write_durably
+
+_FORMAT = 1
+
+
+class BudgetSpent(UnusableUpdate):
+    pass
+
+
+class Accountant:
+    """Without a `path` it lasts as long as the process."""
+
+    def __init__(self, path: Path | None, budget: float | None) -> None:
+        self._path, self._budget = path, budget
+        self.uses, self.spent = 0, 0.0
+        if path and path.exists():
+            try:
+                stored = json.loads(path.read_bytes())
+                if stored["format"] != _FORMAT:
+                    raise ValueError(f"its format is {stored['format']}, so upgrade fl-chain")
+                self.uses, self.spent = int(stored["uses"]), float(stored["spent"])
+            except (ValueError, LookupError, TypeError) as error:
+                raise InputError(f"cannot read {path}: {error}") from None
+
+    def charge(self, kappa: float) -> None:
+        if self._budget is not None and self.spent + kappa > self._budget * (1 + 1e-9):
+            raise BudgetSpent(
+                f"its leakage budget of {self._budget:g} is spent: {self.uses} uses have let out "
+                f"{self.spent:g} nats, and another would add {kappa:g}"
+            )
+        if self._path:
+            stored = {"format": _FORMAT, "uses": self.uses + 1, "spent": self.spent + kappa}
+            write_durably(self._path, json.dumps(stored).encode(), private=True)
+        self.uses, self.spent = self.uses + 1, self.spent + kappa

@@ -1,0 +1,90 @@
+"""Gaussian noise in the shape of the natural, the white or the personalised channel."""
+
+import os
+from dataclasses import dataclass
+from math import pi, sqrt
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_chain.learning.leakage.covariance import Covariance
+from fl_chain.sharing.prg import Stream
+
+
+def secret_normal(count: int) -> Tensor:
+    """From a key that the operating system gives, and that is then forgotten."""
+    half = -(-count // 2)
+    bits = Stream(os.urandom(32)).read(8 * half).view(np.int32)
+    radius, angle = torch.from_numpy(bits).float().abs_().add_(0.5).mul_(2.0**-31).view(2, half)
+    radius.log_().clamp_(max=0).mul_(-2).sqrt_()
+    angle.mul_(2 * pi)
+    return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
+
+
+def covariance_of(rows: Tensor, weights: Tensor | None = None) -> Covariance:
+    """Of the features, each divided by the root of its weight."""
+    weights = torch.ones(rows.shape[1]) if weights is None else weights
+    # Pixels from 0 to 1 vary by at most ¼, and standardised features by 1.
+    low, high = map(float, rows.aminmax())
+    widest = 0.25 if low >= 0 and high <= 1 else max(1, low**2, high**2)
+    shuffled = rows[torch.randperm(len(rows), generator=torch.Generator())]
+    return Covariance.of(shuffled.div_(weights.sqrt()), widest / weights)
+
+
+@dataclass(frozen=True)
+class Channel:
+    """Noise has the variance `sigmas` along `basis`, the last of them across it, and is then scaled
+    by each feature's `weights` ** ½. `signal` is the data's mean variance."""
+
+    basis: Tensor
+    sigmas: Tensor
+    weights: Tensor
+    signal: float
+
+    @classmethod
+    def fit(
+        cls, rows: Tensor, kappa: float, white: bool, weights: Tensor | None = None
+    ) -> "Channel":
+        dimension = rows.shape[1]
+        weights = torch.ones(dimension) if weights is None else weights.float()
+        covariance = covariance_of(rows, weights)
+        spectrum = covariance.spectrum
+        signal = float(spectrum.counts @ spectrum.variances) / dimension
+        if white:
+            return cls(covariance.basis, torch.tensor(spectrum.white(kappa)), weights, signal)
+        return cls.plain(spectrum.natural(kappa), weights, signal)
+
+    @classmethod
+    def plain(cls, sigma: float, weights: Tensor, signal: float = 1) -> "Channel":
+        return cls(
+            torch.zeros(len(weights), 0),
+            torch.tensor([sigma], dtype=torch.float64),
+            weights,
+            signal,
+        )
+
+    @property
+    def sigma(self) -> float:
+        """The mean over all directions."""
+        dimension, chosen = self.basis.shape
+        return float(self.sigmas[:-1].sum() + self.sigmas[-1] * (dimension - chosen)) / dimension
+
+    @property
+    def shrinkage(self) -> float:
+        """What brings noised data back to its own scale, so that the same learning rate serves."""
+        return sqrt(self.signal / (self.signal + self.sigma))
+
+    def noised(self, rows: Tensor) -> Tensor:
+        return self.coloured(secret_normal(rows.numel()).view(rows.shape)).add_(rows)
+
+    def coloured(self, standard: Tensor) -> Tensor:
+        return self._scaled(standard, 0.5).mul_(self.weights.sqrt())
+
+    def whitened(self, rows: Tensor) -> Tensor:
+        return self._scaled(rows / self.weights.sqrt(), -0.5)
+
+    def _scaled(self, rows: Tensor, power: float) -> Tensor:
+        factors = (self.sigmas.clamp(min=1e-30) ** power).float()
+        along = (rows @ self.basis) * (factors[:-1] - factors[-1])
+        return torch.addmm(rows, along, self.basis.T, beta=float(factors[-1]))

@@ -1,0 +1,65 @@
+"""The watermarks of a simulated run. Their keys are the run's own, and sit beside its model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fl_chain.chain import development
+from fl_chain.chain.watermarks import WatermarksContract
+from fl_chain.errors import InputError
+from fl_chain.protocol.parameters import Address
+from fl_chain.simulation.federation import LocalFederation
+from fl_chain.simulation.run_paths import SECRETS, read_summary
+from fl_chain.simulation.safeguards import new_key
+from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.workload import Workload
+from fl_chain.watermark.key_file import Owned, load_key, save_key
+from fl_chain.watermark.verification import Predict, verify
+
+
+def enrol_owners(
+    clients: Sequence[int],
+    workload: Workload,
+    settings: Settings,
+    federation: LocalFederation | None,
+    folder: Path | None,
+) -> list[Owned]:
+    """Before the first round, so that labels follow from the first model that is committed."""
+    owners = []
+    for client in clients:
+        identity = federation and federation.parties.clients[client]
+        account = identity.address if identity else Address(bytes(20))
+        path = folder and folder / SECRETS / f"watermark-{client}.json"
+        owned = load_key(path) if path and path.exists() else None
+        if owned is None or owned.key.owner != account:  # a run that was killed before it began
+            owned = Owned(new_key(workload, settings, account), client)
+            if path:
+                save_key(path, owned)
+        if federation and identity and federation.contract.status().round == 0:
+            registry, key = WatermarksContract(federation.contract), owned.key
+            if registry.lookup(account, key.root) is None:
+                development.fund(federation.node, account)
+                registry.register(identity, key.root, key.triggers, key.classes)
+        owners.append(owned)
+    return owners
+
+
+def owners_in(folder: Path) -> tuple[list[Owned], bytes]:
+    """A run folder's keys, and the hash that their labels follow from."""
+    owners = sorted(
+        map(load_key, (folder / SECRETS).glob("watermark-*.json")), key=lambda o: o.client
+    )
+    rounds = (read_summary(folder) or {}).get("rounds")
+    if not owners or not rounds:
+        raise InputError(f"{folder} has no watermark keys, or no round yet: set watermark.owners")
+    return owners, bytes.fromhex(rounds[0]["model_hash"])
+
+
+def findings(owners: Iterable[Owned], bound: bytes, predict: Predict) -> list[dict[str, Any]]:
+    return [{"client": o.client, **asdict(verify(predict, o.key, bound))} for o in owners]
+
+
+def verify_watermarks(folder: str | Path, predict: Predict) -> list[dict[str, Any]]:
+    """For each owner of a run: `client`, `hits`, `triggers`, `p_value` and `verified`."""
+    return findings(*owners_in(Path(folder)), predict)

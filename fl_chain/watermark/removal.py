@@ -1,0 +1,83 @@
+"""What a thief might do to a model to be rid of its marks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from fl_chain.learning.examples import DatasetExamples, Examples, read_all
+from fl_chain.learning.learner import Learner
+from fl_chain.learning.randomness import seeded
+from fl_chain.protocol.model import Model, Tensors, is_float
+
+_FINE_TUNING_EPOCHS, _DISTILLING_EPOCHS = 5, 20
+
+
+def keep_largest(model: Model, share: float) -> Tensors:
+    """The largest `share` of all the parameters together; the others become zero."""
+    names = _weights(model)
+    sizes = np.abs(
+        np.concatenate([model.tensors[name].ravel() for name in names], dtype=np.float32)
+    )
+    least = np.partition(sizes, dropped := int(len(sizes) * (1 - share)))[dropped]
+    tensors = dict(model.tensors)
+    for name in names:
+        tensor = tensors[name]
+        tensors[name] = np.where(np.abs(tensor) >= least, tensor, np.zeros_like(tensor))
+    return tensors
+
+
+def quantise(model: Model) -> Tensors:
+    """Each tensor to 255 even levels."""
+    tensors = dict(model.tensors)
+    for name in _weights(model):
+        values = tensors[name].astype(np.float32)
+        unit = np.abs(values).max() / 127 or 1
+        tensors[name] = np.asarray(np.rint(values / unit) * unit, tensors[name].dtype)
+    return tensors
+
+
+@dataclass(frozen=True)
+class Thief:
+    """It has the model, a `learner` of its kind, and `examples` of its own."""
+
+    model: Model
+    learner: Learner
+    examples: Examples
+
+    def attempts(self, fresh: Model) -> Iterator[tuple[str, Model]]:
+        """`fresh` is an untrained model, to distil into."""
+        for percent in range(100, 0, -10):
+            yield (
+                f"keep {percent}%",
+                Model.of(keep_largest(self.model, percent / 100), self.model.layout),
+            )
+        yield "8 bits", Model.of(quantise(self.model), self.model.layout)
+        yield "fine-tuning", self._trained(self.model, self.examples, _FINE_TUNING_EPOCHS)
+        yield "distillation", self._trained(fresh, self._taught(), _DISTILLING_EPOCHS)
+
+    def _trained(self, model: Model, examples: Examples, passes: int) -> Model:
+        with seeded(passes):
+            for number in range(-(-passes // self.learner.recipe.epochs)):
+                model = model.moved_by(self.learner.train(model, examples, number + 1))
+        return model
+
+    def _taught(self) -> Examples:
+        """Its own inputs, with the stolen model's probabilities as their targets."""
+        module, inputs, targets = self.learner.load(self.model), list[Tensor](), []
+        with torch.no_grad():
+            for batch, _ in read_all(self.examples):
+                assert isinstance(batch, Tensor)
+                scores = self.learner.outputs(module, batch).float().cpu().reshape(len(batch), -1)
+                inputs.append(batch)
+                targets.append(scores.softmax(1) if scores.shape[1] > 1 else scores.sigmoid())
+        return DatasetExamples(TensorDataset(torch.cat(inputs), torch.cat(targets)), "the thief's")
+
+
+def _weights(model: Model) -> list[str]:
+    statistics = {*model.layout.statistics, *model.layout.statistics.values()}
+    tensors = model.tensors.items()
+    return [n for n, t in tensors if is_float(t) and n not in statistics and np.isfinite(t).all()]

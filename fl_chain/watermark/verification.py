@@ -1,0 +1,69 @@
+"""Whether a model carries a mark, from its predictions alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from math import comb
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fl_chain.errors import InputError
+from fl_chain.watermark.key import Key
+
+THRESHOLD = 2.0**-40
+
+# From a batch of inputs to each one's class, or its scores.
+Predict = Callable[[torch.Tensor], Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    hits: int
+    triggers: int
+    p_value: float
+    verified: bool
+
+    @classmethod
+    def of(cls, hits: int, triggers: int, classes: int, tries: int = 1) -> "Finding":
+        """`tries` is how many such tests the claimant could have chosen among."""
+        p_value = min(float(tries * chance(hits, triggers, classes)), 1.0)
+        return cls(hits, triggers, p_value, p_value < THRESHOLD)
+
+    def __str__(self) -> str:
+        verdict = "verified" if self.verified else "not verified"
+        return f"{self.hits} of {self.triggers} triggers, p = {self.p_value:.1e}, {verdict}"
+
+
+def chance(hits: int, triggers: int, classes: int) -> Fraction:
+    """Of at least so many hits, for any model that is independent of the uniform labels."""
+    ways = (comb(triggers, k) * (classes - 1) ** (triggers - k) for k in range(hits, triggers + 1))
+    return Fraction(sum(ways), classes**triggers)
+
+
+def hits_of(predict: Predict, inputs: NDArray[np.float32], labels: Sequence[int]) -> list[bool]:
+    try:
+        with torch.no_grad():
+            answer = predict(torch.from_numpy(inputs.copy()))
+        answer = torch.as_tensor(getattr(answer, "logits", answer)).cpu().reshape(len(inputs), -1)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise InputError(
+            f"the suspect must give a class, or scores, for each of a batch of shape "
+            f"{inputs.shape}: {error}"
+        ) from error
+    if answer.shape[1] > 1:
+        classes = answer.argmax(1)
+    elif answer.is_floating_point() and not bool((answer == answer.round()).all()):
+        is_probability = bool(((answer >= 0) & (answer <= 1)).all())
+        classes = answer[:, 0] > 0.5 * is_probability
+    else:
+        classes = answer[:, 0]
+    return [int(found) == label for found, label in zip(classes.tolist(), labels, strict=True)]
+
+
+def verify(predict: Predict, key: Key, model_hash: bytes) -> Finding:
+    """`model_hash` is the one that the key's labels are bound to."""
+    hits = hits_of(predict, key.inputs, key.labels(model_hash))
+    return Finding.of(sum(hits), key.triggers, key.classes)
