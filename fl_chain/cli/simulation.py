@@ -33,8 +33,8 @@ def simulate(
     """Train a model through real shares and a real contract.
 
     \b
-    Settings: clients, edges, colluding_edges, faulty_edges, hostile_clients,
-    confirmations, rule, private, rounds, seed, model, task,
+    Settings: clients, invited, edges, colluding_edges, faulty_edges,
+    hostile_clients, confirmations, rule, private, ray, rounds, seed, model, task,
     train.optimiser, train.rate, train.momentum, train.weight_decay,
     train.batch, train.epochs, train.steps, train.loss, train.function,
     train.device, data.source, data.split, data.label, data.test,

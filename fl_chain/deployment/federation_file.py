@@ -16,8 +16,6 @@ from fl_chain.deployment.members import Plan
 from fl_chain.errors import InputError
 from fl_chain.network.dialler import Endpoint
 from fl_chain.protocol.parameters import (
-    MAX_CLIENTS,
-    MAX_ENROLLED,
     Address,
     Deadlines,
     EdgeKeys,
@@ -69,8 +67,6 @@ class FederationFile:
             for value, count in Counter(values).items():
                 if count > 1:
                     raise InputError(f"{path} lists the {what} {value} twice")
-        if len(plan.client) > MAX_ENROLLED:
-            raise InputError(f"{path} lists more than {MAX_ENROLLED:,} clients")
         settings = file.settings()
         if not settings.private or settings.attack.name != "none" or settings.watermark.owners:
             raise InputError(
@@ -154,9 +150,9 @@ class FederationFile:
             return ["the chain holds no settings that this version reads"]
 
     def _counted(self, *layers: Mapping[str, Any]) -> Settings:
-        listed = min(len(self.plan.client), MAX_CLIENTS)
-        settings = Settings.of({"clients": listed, "edges": len(self.plan.edge)}, *layers)
-        if settings.clients > listed or settings.edges != len(self.plan.edge):
+        listed = {"clients": len(self.plan.client), "edges": len(self.plan.edge)}
+        settings = Settings.of(listed, *layers)
+        if (settings.clients, settings.edges) != tuple(listed.values()):
             raise InputError(
                 f"{self.path} sets clients={settings.clients} and edges={settings.edges}, but "
                 f"lists {len(self.plan.client)} and {len(self.plan.edge)}"

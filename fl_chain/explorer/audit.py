@@ -152,6 +152,7 @@ def _summary_mismatches(history: History, folder: Path) -> Iterator[str]:
 def _as_summarised(past: Round) -> Mapping[str, Any]:
     log, ids = past.verdict, past.roster.ids
     return {
+        "invited": list(ids),
         "flagged": sorted(ids[seat] for seat in log.flagged),
         "rejected": sorted(ids[seat] for seat in log.rejected),
         "absent": sorted(id_ for seat, id_ in enumerate(ids) if seat not in log.cohort),

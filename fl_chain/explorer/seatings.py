@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fl_chain.chain.node import from_hex
-from fl_chain.protocol.identity import hash_words
+from fl_chain.protocol.draw import draw
 from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Roster, Thresholds
 
 
@@ -37,13 +37,7 @@ class Enrolment:
 
     def seat(self, model_hash: bytes, number: int) -> Seating:
         terms, charter, enrolled = self._terms, self._charter, self._enrolled
-        places = dict.fromkeys(range(len(enrolled)))
-        if terms["invited"] < len(enrolled):
-            seed, places = hash_words(model_hash, number), {}
-            for left in range(terms["invited"], 0, -1):
-                last = len(enrolled) - left
-                place = int.from_bytes(hash_words(seed, left), "big") % (last + 1)
-                places[last if place in places else place] = None
+        places = draw(len(enrolled), terms["invited"], model_hash, number)
         ids = tuple(enrolled[place] for place in places)
         counts = (len(ids), terms["hostile"], len(self._edges))
         roster = Roster(

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, UnusableUpdate
-from fl_chain.node.shelves import MemoryShelf, Shelf
+from fl_chain.node.shelves import Shelf
 from fl_chain.node.transport import Submit, Transport, fetch_model
 from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import Identity, receipt_digest, signed_by
@@ -20,8 +20,8 @@ from fl_chain.sharing.field import embed
 
 
 class Client:
-    """`upload` is the last one that it signed. Each method works on the `status` that it is given,
-    or else asks the chain."""
+    """`upload` is the last one that it signed, and `shelf` keeps that. Each method works on the
+    `status` that it is given, or else asks the chain."""
 
     def __init__(
         self,
@@ -31,8 +31,8 @@ class Client:
         shelf: Shelf[Upload] | None = None,
     ) -> None:
         self.identity, self.contract, self.transport = identity, contract, transport
-        self._shelf = shelf or MemoryShelf()
-        self.upload = next(map(self._shelf.get, reversed(self._shelf.listed())), None)
+        self._shelf = shelf
+        self.upload = next(map(shelf.get, reversed(shelf.listed())), None) if shelf else None
         self._model_hash, self._dimension = b"", 0
 
     def fetch_model(self, status: Status | None = None) -> Model:
@@ -61,9 +61,11 @@ class Client:
             raise Refusal(f"this client is not invited to round {status.round}")
         if not self.has_signed(status.round):
             upload = self._deal(status.invitation, index, update, status.now)
-            self.upload = self._shelf.keep((status.round, "signed"), upload)
-            for key in self._shelf.listed()[:-1]:
-                self._shelf.drop(key)
+            if shelf := self._shelf:
+                upload = shelf.keep((status.round, "signed"), upload)
+                for key in shelf.listed()[:-1]:
+                    shelf.drop(key)
+            self.upload = upload
         return self.resend(status)
 
     def resend(self, status: Status) -> Upload:

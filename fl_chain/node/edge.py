@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Hashable
 
-from fl_chain.chain.contract import FederationContract
+from fl_chain.chain.contract import Agreement, FederationContract
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, Reverted
 from fl_chain.node.desk import Desk
@@ -83,10 +83,19 @@ class Edge(Desk):
 
     def has_turn(self, status: Status, chore: Hashable) -> bool:
         """Any edge may do a chore, so each waits its turn: otherwise all would pay for it."""
-        roster = status.roster
-        place = ((self.index or 0) - status.round) % len(roster.edges)
-        turn = min(roster.deadlines.relay / (2 * len(roster.edges)), _LONGEST_TURN)
-        return self._schedule.may_begin((status.round, status.opened_at, chore), place * turn)
+        wait = self._place(status) * _turn(status)
+        return self._schedule.may_begin((status.round, status.opened_at, chore), wait)
+
+    def _is_needed(self, status: Status, degree: int) -> bool:
+        """degree + 1 + e edges' shares settle a value. The others save the work and the gas, unless
+        one of those is silent or lies."""
+        if self._place(status) <= degree + status.roster.thresholds.faulty:
+            return True
+        duty = (status.round, status.opened_at, status.phase)
+        return self._schedule.must_stand_in(duty, 2 * _turn(status))
+
+    def _place(self, status: Status) -> int:
+        return ((self.index or 0) - status.round + 1) % len(status.roster.edges)
 
     def _catch_up(self, status: Status) -> bool:
         if not any(status.model_hash) or self.stored_model(status.model_hash):
@@ -120,7 +129,8 @@ class Edge(Desk):
             case Phase.ATTESTING:
                 return inbox.spread(self._schedule) or self._attest(status)
             case Phase.RESOLVING:
-                return self._post(status) or self._resolve(status)
+                agreement = self._referee.next_agreement(status)
+                return self._resolve(status, agreement) if agreement else self._post(status)
             case Phase.FILTERING:
                 return self.has_turn(status, "filter") and self._referee.filter(status)
         return self._open(status) or self._vote(status)
@@ -152,13 +162,14 @@ class Edge(Desk):
     def _post(self, status: Status) -> bool:
         if self.index in status.posted or not self._is_confirmed(status, "seal"):
             return False
+        if not self._is_needed(status, 2 * status.roster.thresholds.colluding):
+            return False
         shares = measure(self._inbox_of(status.round).edge, self._cohort(status), status.seal)
         self.contract.post(self.identity, status, shares.pack())
         return True
 
-    def _resolve(self, status: Status) -> bool:
-        agreement = self._referee.next_agreement(status)
-        if agreement is None or not self.has_turn(status, "resolve"):
+    def _resolve(self, status: Status, agreement: Agreement) -> bool:
+        if not self.has_turn(status, "resolve"):
             return False
         self.contract.resolve(self.identity, status.round, agreement)
         return True
@@ -172,9 +183,10 @@ class Edge(Desk):
         weights = self.contract.log(status, "WeightsFixed").weights
         if weights is None or weights.hash != status.weights_hash:
             raise Refusal("the chain changed while its weights were read")
+        thresholds = status.roster.thresholds
         chosen = [weights.integers[client] for client in status.cohort]
         # The contract sees to this; but the owner deploys that, and a node reports it.
-        if not meets_floor(chosen, status.roster.thresholds.hostile):
+        if not meets_floor(chosen, thresholds.hostile):
             raise Refusal("the weights miss the crowd floor, so their sum stays closed")
         claimed = self._journal.claim(status.round, weights.hash)
         if claimed != weights.hash:
@@ -182,6 +194,9 @@ class Edge(Desk):
                 return False
             self.contract.report_stale_opening(self.identity, status.round, claimed)
             return True
+        # After the claim: an edge that stands by must open no other sum either.
+        if self.index not in status.voted and not self._is_needed(status, thresholds.colluding):
+            return False
         edge = self._inbox_of(status.round).edge
         share = write_words(share_of_sum(edge, self._cohort(status), chosen))
         self.opening = Opening(status.round, weights, {edge: share})
@@ -229,3 +244,8 @@ class Edge(Desk):
         if records != status.records:
             raise Refusal("the chain changed while its records were read")
         return log.manifest_hashes
+
+
+def _turn(status: Status) -> float:
+    """In seconds. All edges have had theirs within half of the relay time."""
+    return min(status.roster.deadlines.relay / (2 * len(status.roster.edges)), _LONGEST_TURN)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_chain.errors import UnusableUpdate
-from fl_chain.sharing.field import Integers
+from fl_chain.sharing.field import Integers, chunks
 
 BOUND = 2**23
 # Rounding moves a direction by at most √d / 2, which is 2^15 at the largest dimension.
@@ -50,5 +50,7 @@ def checked_norm(values: Floats, max_norm: int = DEFAULT_MAX_NORM) -> float:
 def encode(update: NDArray[Any], max_norm: int = DEFAULT_MAX_NORM) -> Encoded:
     values = update.astype(np.float64)
     length = checked_norm(values, max_norm)
-    values *= UNIT / length
-    return Encoded(int(length * ONE), np.rint(values, out=values).astype(np.int64))
+    direction = values.view(np.int64)
+    for span in chunks(values.size):  # in place, and while each piece is in the cache
+        direction[span] = np.rint(values[span] * (UNIT / length))
+    return Encoded(int(length * ONE), direction)

@@ -113,8 +113,9 @@ def cut(data: bytes, size: int) -> tuple[bytes, ...]:
     return tuple(data[start : start + size] for start in range(0, len(data), size))
 
 
-def write_words(words: Words) -> bytes:
-    return words.astype("<u8", copy=False).tobytes()
+def write_words(words: Words) -> memoryview:
+    """Without a copy: the words must not change afterwards."""
+    return np.ascontiguousarray(words, "<u8").data.cast("B").toreadonly()
 
 
 def check_words(data: Blob, count: int, what: str) -> None:

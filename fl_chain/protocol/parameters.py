@@ -16,6 +16,18 @@ MAX_SIZE = 2**32 - 1
 Address = NewType("Address", bytes)
 
 
+def invited_of(enrolled: int, invited: int | None) -> int:
+    """How many clients a round has: all of them, up to the limit, unless fewer are asked for."""
+    if not isinstance(enrolled, int) or not 3 <= enrolled <= MAX_ENROLLED:
+        raise InputError(
+            f"clients must be from 3 to {MAX_ENROLLED:,}, in whole numbers, not {enrolled}"
+        )
+    most = min(enrolled, MAX_CLIENTS)
+    if invited is not None and not 3 <= invited <= most:
+        raise InputError(f"invited must be from 3 to {most}, not {invited}")
+    return most if invited is None else invited
+
+
 def default_hostile(clients: int) -> int:
     """The largest f ≤ 0.3·m with m ≥ 2f + 4, else 0."""
     return max(0, min(3 * clients // 10, (clients - 4) // 2))

@@ -71,14 +71,11 @@ def deal(
     roster = invitation.roster
     commitments = tuple(seeds.commitments().values())
 
-    words = direction.copy()
-    mask(words, seeds.vector_streams().values())
-    masked_vector = write_words(words)
+    masked_vector = write_words(mask(direction, seeds.vector_streams().values()))
     vector_hash = digest("masked vector", masked_vector)
 
     bits = proof.prove(direction, challenge(seeds.context, vector_hash, commitments))
-    mask(bits, seeds.proof_streams().values())
-    masked_proof = write_words(bits)
+    masked_proof = bytes(write_words(mask(bits, seeds.proof_streams().values())))
     proof_hash = digest("masked proof", masked_proof)
 
     boxes = tuple(

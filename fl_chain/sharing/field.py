@@ -67,6 +67,27 @@ def multiply_add(total: Words, factor: int, words: Words) -> None:
     _multiply_add(total, factor % P, words)
 
 
+@kernel
+def add_rows(total: Words, first: Words, factors: Words, rows: NDArray[np.uint64]) -> None:
+    """total += factors[0]·first + Σ factors[1 + k]·rows[k], in one call: a long vector takes
+    thousands, and Python's part in each would cost as much as the arithmetic. Checks no bounds."""
+    if factors[0] == 1:
+        for i in range(total.size):
+            total[i] += first[i]
+    else:
+        _multiply_add(total, factors[0], first)
+    for k in range(factors.size - 1):
+        factor, row = factors[1 + k], rows[k]
+        if factor == 1:
+            for i in range(total.size):
+                total[i] = fold(total[i]) + (row[i] & _P)
+        else:
+            for i in range(total.size):
+                total[i] = fold(total[i]) + product(factor, row[i])
+    for i in range(total.size):
+        total[i] = reduce(total[i])
+
+
 def combine(factors: Sequence[int], vectors: Sequence[Words]) -> Words:
     """Σ factors[i]·vectors[i]."""
     total = np.zeros(vectors[0].size, np.uint64)
@@ -77,9 +98,15 @@ def combine(factors: Sequence[int], vectors: Sequence[Words]) -> Words:
 
 def embed(integers: NDArray[np.signedinteger[Any]]) -> Words:
     """The field elements of integers in (−p, p)."""
-    wide = integers.astype(np.int64)
-    wide += (wide >> 63) & P
-    return wide.view(np.uint64)
+    return _embed(integers.astype(np.int64, copy=False).ravel()).reshape(integers.shape)
+
+
+@kernel
+def _embed(integers: Integers) -> Words:
+    words = np.empty(integers.size, np.uint64)
+    for i in range(integers.size):
+        words[i] = integers[i] + ((integers[i] >> 63) & P)
+    return words
 
 
 def lift(words: Words) -> Integers:

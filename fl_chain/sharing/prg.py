@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from fl_chain.sharing.blobs import Blob, pieces
 from fl_chain.sharing.field import CHUNK, Words
 
+# What update_into may ask for beyond the data.
+SPARE_WORDS = 2
 _ZEROS = memoryview(bytes(16 * CHUNK))
 
 
@@ -30,11 +32,14 @@ class Stream:
         self._cipher = Cipher(algorithms.AES(key), modes.GCM(bytes(12))).encryptor()
 
     def read(self, count: int) -> NDArray[np.uint8]:
-        spare = 15  # what update_into may ask for beyond the data
-        out = np.empty(count + spare, np.uint8)
+        out = np.empty(count + 8 * SPARE_WORDS, np.uint8)
         for start in range(0, count, len(_ZEROS)):
             self._cipher.update_into(_ZEROS[: count - start], out.data[start:])
         return out[:count]
+
+    def fill(self, row: memoryview, count: int) -> None:
+        """The next `count` words, at most a chunk, into a row with `SPARE_WORDS` to spare."""
+        self._cipher.update_into(_ZEROS[: 8 * count], row)
 
     def words(self, count: int) -> Words:
         """The low 61 bits of each word are a field element, within 2^−61 of uniform."""

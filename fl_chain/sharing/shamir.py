@@ -5,6 +5,7 @@ Edge k holds the seeds of the coalitions that leave it out, which give it a shar
 point k + 1. Each coalition lacks exactly its own seed.
 """
 
+import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import combinations
@@ -13,8 +14,8 @@ from math import prod
 import numpy as np
 
 from fl_chain.sharing.blobs import Blob, words_at
-from fl_chain.sharing.field import P, Words, chunks, combine, multiply_add
-from fl_chain.sharing.prg import Stream
+from fl_chain.sharing.field import CHUNK, P, Words, add_rows, chunks, combine, multiply_add
+from fl_chain.sharing.prg import SPARE_WORDS, Stream
 
 Coalition = tuple[int, ...]
 
@@ -31,11 +32,36 @@ def _vanishing(coalition: Coalition, edge: int) -> int:
     return prod(member - edge for member in coalition) * pow(denominator, -1, P) % P
 
 
-def mask(secret: Words, streams: Iterable[Stream]) -> None:
-    """Turns x into y, in place."""
-    for stream in streams:
-        for span in chunks(secret.size):
-            multiply_add(secret[span], 1, stream.words(span.stop - span.start))
+class _Rows(threading.local):
+    """Room for a chunk of each stream. A thread's shares all use the same, which stays cached."""
+
+    def __init__(self) -> None:
+        self.words = np.empty((_STREAMS_AT_ONCE, CHUNK + 8 * SPARE_WORDS), np.uint64)
+        self.bytes = [row.data.cast("B") for row in self.words]
+
+
+_STREAMS_AT_ONCE = 5
+_rows = _Rows()
+
+
+def _add_streams(total: Words, first: Words, weight: int, terms: list[tuple[int, Stream]]) -> None:
+    """total += weight·(first + Σ factor·stream), for at most a chunk."""
+    if not first.size == total.size <= CHUNK:
+        raise ValueError(f"cannot add {first.size} words to {total.size} at once")
+    for start in range(0, len(terms), _STREAMS_AT_ONCE):
+        factors = [0 if start else weight]
+        for row, (factor, stream) in zip(_rows.bytes, terms[start:], strict=False):
+            stream.fill(row, total.size)
+            factors.append(weight * factor % P)
+        add_rows(total, first, np.array(factors, np.uint64), _rows.words)
+
+
+def mask(secret: Words, streams: Iterable[Stream]) -> Words:
+    """y, from x."""
+    masked, terms = np.zeros_like(secret), [(1, stream) for stream in streams]
+    for span in chunks(secret.size):
+        _add_streams(masked[span], secret[span], 1, terms)
+    return masked
 
 
 class Share:
@@ -43,15 +69,12 @@ class Share:
 
     def __init__(self, masked: Blob, edge: int, streams: Mapping[Coalition, Stream]) -> None:
         self._masked, self._done = masked, 0
-        self._terms = [(_vanishing(coalition, edge), s) for coalition, s in streams.items()]
+        self._terms = [(-_vanishing(coalition, edge), s) for coalition, s in streams.items()]
 
     def add_next(self, total: Words, weight: int = 1) -> None:
-        """Adds `weight` times the share's next `total.size` words to `total`."""
-        count = total.size
-        multiply_add(total, weight, words_at(self._masked, slice(self._done, self._done + count)))
-        self._done += count
-        for factor, stream in self._terms:
-            multiply_add(total, -weight * factor, stream.words(count))
+        """Adds `weight` times the share's next `total.size` words, at most a chunk, to `total`."""
+        start, self._done = self._done, self._done + total.size
+        _add_streams(total, words_at(self._masked, slice(start, self._done)), weight, self._terms)
 
 
 def zero_shares(count: int, edge: int, streams: Mapping[Coalition, Stream]) -> Words:

@@ -1,25 +1,30 @@
 """The two ways to play a round: through the protocol, and in plaintext."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
 
 from fl_chain.errors import InputError, RoundFailed, UnusableUpdate
 from fl_chain.lab.defence import Context, Defence
+from fl_chain.protocol.draw import draw
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
 from fl_chain.simulation.federation import LocalFederation
 from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.result import list_by
+from fl_chain.simulation.settings import Settings
 
 
 class Arena(Protocol):
+    def invited(self) -> list[int]:
+        """To the next round, in the order of their seats."""
+
     def model_of(self, client: int) -> Model:
         """The current model, as this client gets it."""
 
-    def play(self, updates: Sequence[Floats | UnusableUpdate], context: Context) -> RoundRecord:
+    def play(self, updates: Mapping[int, Floats | UnusableUpdate], context: Context) -> RoundRecord:
         """Aggregates, and moves the model. Raises `RoundFailed` if it cannot."""
 
 
@@ -27,27 +32,37 @@ class PrivateArena:
     def __init__(self, federation: LocalFederation, model: Model) -> None:
         self._federation = federation
         federation.publish(model)
+        self._status = federation.contract.status()
+
+    def invited(self) -> list[int]:
+        return self._federation.invited(self._status)
 
     def model_of(self, client: int) -> Model:
-        return self._federation.clients[client].fetch_model()
+        return self._federation.clients[client].fetch_model(self._status)
 
-    def play(self, updates: Sequence[Floats | UnusableUpdate], context: Context) -> RoundRecord:
+    def play(self, updates: Mapping[int, Floats | UnusableUpdate], context: Context) -> RoundRecord:
         self._federation.submit(updates)
-        return RoundRecord.of(self._federation.finish())
+        record = RoundRecord.of(self._federation.finish())
+        self._status = self._federation.contract.status()
+        return record
 
 
 class PlaintextArena:
-    def __init__(self, defence: Defence, model: Model, played: int) -> None:
+    def __init__(self, defence: Defence, model: Model, played: int, settings: Settings) -> None:
         self._defence, self._model, self._round = defence, model, played
+        self._counts = settings.clients, settings.thresholds.clients
+
+    def invited(self) -> list[int]:
+        return draw(*self._counts, self._model.hash, self._round + 1)
 
     def model_of(self, client: int) -> Model:
         return self._model
 
-    def play(self, updates: Sequence[Floats | UnusableUpdate], context: Context) -> RoundRecord:
+    def play(self, updates: Mapping[int, Floats | UnusableUpdate], context: Context) -> RoundRecord:
         start = time.perf_counter()
         self._round += 1
         sent, reasons = {}, {}
-        for client, update in enumerate(updates):
+        for client, update in updates.items():
             try:
                 if isinstance(update, UnusableUpdate):
                     raise update
@@ -70,11 +85,12 @@ class PlaintextArena:
 
         clients, shares = list(sent), np.zeros(len(updates))
         if aggregate.shares is not None:
-            shares[clients] = aggregate.shares
+            shares[[client in sent for client in updates]] = aggregate.shares
         return RoundRecord(
             round=self._round,
             model_hash=self._model.hash.hex(),
-            flagged=[clients[position] for position in aggregate.flagged],
+            invited=list(updates),
+            flagged=sorted(clients[position] for position in aggregate.flagged),
             absent=sorted(reasons),
             reasons=reasons,
             shares=None if aggregate.shares is None else shares.tolist(),

@@ -15,6 +15,7 @@ from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
 from fl_chain.errors import InputError, RoundFailed
+from fl_chain.simulation.cluster import connected
 from fl_chain.simulation.records import Run
 from fl_chain.simulation.settings import Settings
 from fl_chain.simulation.training_run import Options, check, simulate_from
@@ -47,10 +48,14 @@ class Figures:
         rounds, hostile = run.rounds, set(run.attackers)
 
         def flagged(group: set[int]) -> float | None:
-            chances = sum(len(group - set(r.absent)) for r in rounds)
+            chances = sum(len(group.intersection(r.invited) - set(r.absent)) for r in rounds)
             return sum(len(group & set(r.flagged)) for r in rounds) / chances if chances else None
 
-        weights = [sum(r.shares[c] for c in hostile) for r in rounds if r.shares]
+        weights = [
+            sum(s for c, s in zip(r.invited, r.shares, strict=True) if c in hostile)
+            for r in rounds
+            if r.shares
+        ]
         return cls(
             accuracy=run.accuracy,
             auc=run.auc,
@@ -72,6 +77,8 @@ def run_all(
     runs: Sequence[Settings], folder: Path, jobs: int | None = None, curves: bool = False
 ) -> list[Figures]:
     """Plays those runs that the folder's journal lacks. With `curves`, tests after every round."""
+    address = runs[0].ray if runs else None
+    runs = [settings.model_copy(update={"ray": None}) for settings in runs]
     for settings in runs:
         check(settings, Options())
     path = folder / JOURNAL
@@ -83,7 +90,9 @@ def run_all(
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(f"{len(missing)} of {len(runs)} runs to go", total=len(missing))
-        for settings, figures, lasting in _play_all(missing, jobs, curves):
+        for settings, figures, lasting in (
+            _play_on(address, missing, curves) if address else _play_all(missing, jobs, curves)
+        ):
             known[settings] = figures
             if lasting:
                 entry = {"format": _FORMAT, "settings": settings.model_dump(), **asdict(figures)}
@@ -124,6 +133,23 @@ def _play_all(
             yield futures[future], *future.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _play_on(
+    address: str, runs: Sequence[Settings], curves: bool
+) -> Iterator[tuple[Settings, Figures, bool]]:
+    """A Ray task for each whole run."""
+    with connected(address) as ray:
+        remote = ray.remote(max_retries=5)(_play_alone)
+        waiting = {remote.remote(settings, curves): settings for settings in runs}
+        while waiting:
+            (done,), _ = ray.wait(list(waiting))
+            yield waiting.pop(done), *ray.get(done)
+
+
+def _play_alone(settings: Settings, curves: bool) -> tuple[Figures, bool]:
+    _use_one_thread()
+    return _play(settings, curves)
 
 
 def _cores() -> int:

@@ -8,10 +8,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fl_chain.learning.objective import Scores
+from fl_chain.protocol.draw import chance_of_more
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.result import list_by
 from fl_chain.simulation.settings import Settings
 from fl_chain.simulation.workload import Workload
+
+_MOST_LISTED = 40
 
 
 def _listed(indices: Sequence[int]) -> str:
@@ -54,14 +57,18 @@ class Display:
             task = f"{len(schema.classes)} classes" if schema.classes else "a regression"
             self.print(f"predicting {schema.label} ({task}) from {len(schema.columns)} columns")
         self.print(
-            f"{counts.clients} clients (f={counts.hostile}), rule {settings.rule}, "
+            f"{settings.clients:,} enrolled, drawn to "
+            * (settings.clients > counts.clients)
+            + f"{counts.clients} clients (f={counts.hostile}), rule {settings.rule}, "
             f"{workload.first.dimension:,} parameters"
         )
         edges = f"{counts.edges} edges (t={counts.colluding}, e={counts.faulty})"
         self.print(f"{edges}, contract {contract}" if contract else "in plaintext, with no chain")
         if attackers:
-            beyond = f" (more than f={counts.hostile})" if len(attackers) > counts.hostile else ""
-            self.print(f"attackers {_listed(attackers)}: {settings.attack.name}{beyond}")
+            risk = chance_of_more(settings.clients, len(attackers), counts.clients, counts.hostile)
+            beyond = f" (more than f={counts.hostile}{f' in {risk:.1%} of rounds' * (risk < 1)})"
+            listed = _listed(attackers) if len(attackers) <= _MOST_LISTED else f"({len(attackers)})"
+            self.print(f"attackers {listed}: {settings.attack.name}{beyond * (risk >= 0.0005)}")
 
     def working(self, rounds_done: int, trained: float) -> None:
         self._bar.update(self._task, completed=rounds_done + trained / 2)

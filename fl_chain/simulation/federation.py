@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,10 +23,12 @@ from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import InputError, Refusal, RoundFailed, UnusableUpdate
 from fl_chain.node.client import Client
 from fl_chain.node.edge import Edge
+from fl_chain.node.schedule import TURNS
 from fl_chain.node.transport import MemoryTransport
+from fl_chain.protocol.draw import draw
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address, Deadlines, Thresholds
+from fl_chain.protocol.parameters import Address, Deadlines, Thresholds, invited_of
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.simulation.arguments import as_sizes, as_vectors, rule_contract
 from fl_chain.simulation.result import RoundResult, Tally, summarise
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 # The parties take turns on one machine, so a round needs far more time than it would across many.
 # Nobody waits this long: when all are idle, the chain's clock skips ahead.
 _DEADLINES = Deadlines(upload=6 * 3600, relay=3600, resolve=6 * 3600)
+_NO_UPDATE = UnusableUpdate("it had no update")
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class LocalFederation:
         edges: int = 5,
         rule: str = DEFAULT_RULE,
         *,
+        invited: int | None = None,
         colluding_edges: int = 1,
         faulty_edges: int | None = None,
         hostile_clients: int | None = None,
@@ -76,7 +80,7 @@ class LocalFederation:
         restored: Restored | None = None,
     ) -> None:
         self.thresholds = Thresholds.of(
-            clients, edges, colluding_edges, faulty_edges, hostile_clients
+            invited_of(clients, invited), edges, colluding_edges, faulty_edges, hostile_clients
         )
         if confirmations not in range(KEPT_STATES):
             raise InputError(
@@ -124,18 +128,23 @@ class LocalFederation:
 
     def begin(self, updates: Sequence[Any]) -> None:
         """Opens a round, in which every client uploads its update."""
-        vectors, dimension = as_vectors(updates, self.thresholds.clients)
+        vectors, dimension = as_vectors(updates, len(self.clients))
         if (status := self.contract.status()).phase.running:
             raise RoundFailed(f"round {status.round} is not over: call finish() first")
         if self._dimension not in (0, dimension):
             self._deploy()  # a contract serves one model
         if self._dimension == 0:
             self.publish(Model.of({"sum": np.zeros(dimension, np.float32)}))
-        status = self.contract.status()
-        for client, vector in zip(self.clients, vectors, strict=True):
-            if vector is not None:
-                client.fetch_model(status)
-        self.submit([UnusableUpdate("it had no update") if v is None else v for v in vectors])
+        status, sent = self.contract.status(), dict[int, NDArray[Any] | UnusableUpdate]()
+        for client in self.invited(status):
+            if (vector := vectors[client]) is not None:
+                self.clients[client].fetch_model(status)
+                sent[client] = vector
+        self.submit(sent)
+
+    def invited(self, status: Status) -> list[int]:
+        """To the round after `status`, in the order of their seats."""
+        return draw(len(self.clients), self.thresholds.clients, status.model_hash, status.round + 1)
 
     def publish(self, model: Model) -> None:
         """The owner commits the first model, unless one is, and hands it to the edges."""
@@ -145,18 +154,23 @@ class LocalFederation:
         for edge in self.edges:
             edge.keep_model(model)
 
-    def submit(self, updates: Sequence[NDArray[Any] | UnusableUpdate]) -> None:
+    def submit(self, updates: Mapping[int, NDArray[Any] | UnusableUpdate]) -> None:
         """Opens a round, for updates of the model that each client has fetched."""
         self._tally = Tally(len(self.node.sent))
         with self._timed("uploading"):
+            leaving = set(self.contract.status().roster.ids)
             self.contract.open_round(self.owner)
             status = self.contract.status()
+            for index in leaving - set(status.roster.ids):
+                self.clients[index].upload = None  # thousands of last uploads would add up
             for edge in self.edges:
                 edge.tidy()
-            for index, (client, update) in enumerate(zip(self.clients, updates, strict=True)):
+            for index in status.roster.ids:
+                client, update = self.clients[index], updates.get(index, _NO_UPDATE)
+                if isinstance(update, UnusableUpdate):
+                    self._tally.excuses[index] = str(update)
+                    continue
                 try:
-                    if isinstance(update, UnusableUpdate):
-                        raise update
                     size = client.submit(update, status).size
                     self._tally.upload_bytes = max(self._tally.upload_bytes, size)
                 except (UnusableUpdate, Refusal) as excuse:
@@ -191,7 +205,7 @@ class LocalFederation:
     def _deploy(self) -> None:
         owner = Identity()
         edges = [Identity() for _ in range(self.thresholds.edges)]
-        clients = [Identity() for _ in range(self.thresholds.clients)]
+        clients = [Identity() for _ in self._sizes]
         development.fund(self.node, owner.address)
         enrolled = map(Enrolment, (client.address for client in clients), self._sizes)
         membership = Membership(
@@ -219,8 +233,9 @@ class LocalFederation:
         return MemoryTransport(party.address, lambda edge: self.edges[edge])
 
     def _let_an_edge_act(self) -> bool:
-        """Edges take turns, so that each does its part, as when they run side by side."""
-        for _ in self.edges:
+        """Edges take turns, so that each does its part, as when they run side by side. One
+        that stands by does so only after passing its turns."""
+        for _ in range(TURNS * len(self.edges)):
             self._turns.rotate(-1)
             if self.edges[self._turns[-1]].step():
                 return True

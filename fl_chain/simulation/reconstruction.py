@@ -73,7 +73,7 @@ class Victim:
         channel, shape = self.channel, self.inputs.shape[1:]
         noised = channel.noised(self.inputs.flatten(1)) if channel else self.inputs.flatten(1)
         trained = for_training(noised, channel) if channel else noised
-        crowd = min(self.settings.clients, len(trained))
+        crowd = min(self.settings.thresholds.clients, len(trained))
         count = min(count, len(trained))
         updates = [self._update(trained[i].view(shape), i) for i in range(max(count, crowd))]
         rule, context = find_defence(self.settings.rule), Context(self.settings.thresholds.hostile)

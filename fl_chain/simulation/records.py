@@ -21,6 +21,7 @@ class RoundRecord:
     backdoor: float | None = None
     trigger_accuracy: float | None = None
     leakage: float | None = None
+    invited: list[int] = field(repr=False)
     flagged: list[int]
     rejected: list[int] = field(default_factory=list)
     absent: list[int]
@@ -40,6 +41,7 @@ class RoundRecord:
     def of(cls, result: RoundResult) -> "RoundRecord":
         return cls(
             round=result.round,
+            invited=result.invited,
             flagged=result.flagged,
             rejected=result.rejected,
             absent=result.absent,

@@ -15,7 +15,8 @@ from fl_chain.sharing.field import Integers
 
 @dataclass(frozen=True)
 class RoundResult:
-    """Clients and edges are their indices. docs/python.md describes each field."""
+    """Clients and edges are their indices, and arrays go by the order of `invited`.
+    docs/python.md describes each field."""
 
     round: int
     model_hash: str
@@ -26,6 +27,7 @@ class RoundResult:
     filtering: str
     gas: int
     upload_bytes: int
+    invited: list[int] = field(repr=False)
     scores: dict[int, float] = field(repr=False)
     reasons: dict[int, str] = field(repr=False)
     seconds: dict[str, float] = field(repr=False)
@@ -53,9 +55,11 @@ def summarise(
 ) -> RoundResult:
     """Reads a round that is over. Raises `RoundFailed` if it was aborted."""
     log, clients = contract.log(status), len(status.roster.clients)
-    absent = [client for client in range(clients) if client not in status.cohort]
+    ids = status.roster.ids
+    absent = sorted(ids[seat] for seat in range(clients) if seat not in status.cohort)
     unheld = "too few edges hold a sound upload from it"
-    reasons = {client: tally.excuses.get(client, unheld) for client in absent} | log.rejected
+    reasons = {client: tally.excuses.get(client, unheld) for client in absent}
+    reasons |= {ids[seat]: reason for seat, reason in log.rejected.items()}
     if log.abort_reason:
         raise RoundFailed(f"round {status.round} was aborted: {log.abort_reason}{list_by(reasons)}")
 
@@ -69,14 +73,15 @@ def summarise(
     return RoundResult(
         round=status.round,
         model_hash=status.model_hash.hex(),
-        flagged=sorted(log.flagged),
-        rejected=sorted(log.rejected),
+        flagged=sorted(ids[seat] for seat in log.flagged),
+        rejected=sorted(ids[seat] for seat in log.rejected),
         absent=absent,
         named=sorted(log.named),
         filtering=log.filtering,
         gas=sum(transaction.gas for transaction in sent),
         upload_bytes=tally.upload_bytes,
-        scores=log.flagged,
+        invited=list(ids),
+        scores={ids[seat]: score for seat, score in log.flagged.items()},
         reasons=reasons,
         seconds=dict(tally.seconds),
         transactions=[transaction.hash for transaction in sent],

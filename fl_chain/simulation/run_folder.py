@@ -20,8 +20,8 @@ from fl_chain.simulation.run_paths import MODEL, SECRETS, SUMMARY, SUMMARY_FORMA
 
 _KEYS, _KEYS_FORMAT = f"{SECRETS}/keys.json", 1
 _SCHEMA, _LOCK = "schema.json", ".lock"
-# Neither changes what a round computes.
-_FREE_TO_CHANGE = {"rounds", "train.device"}
+# None of these changes what a round computes.
+_FREE_TO_CHANGE = {"rounds", "train.device", "ray"}
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class RunFolder:
             if old.get(key) != new.get(key):
                 raise InputError(
                     f"the run in {self.path} has {key}={old.get(key)}, not {new.get(key)}: a "
-                    "resumed run may change only rounds and train.device"
+                    "resumed run may change only rounds, train.device and ray"
                 )
         for part, digest in self._about["fingerprints"].items():
             if summary["fingerprints"][part] != digest:

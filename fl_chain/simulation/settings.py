@@ -19,7 +19,7 @@ from pydantic import (
 from fl_chain.errors import InputError
 from fl_chain.lab.catalogue import ATTACKS, DEFENCES
 from fl_chain.learning.recipe import LOSSES, OPTIMISERS, REGRESSION_LOSSES, TASKS, Recipe
-from fl_chain.protocol.parameters import Thresholds
+from fl_chain.protocol.parameters import Thresholds, invited_of
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.simulation.keys import FREE_KEYS, flatten, layers, nearest_key
 
@@ -196,6 +196,7 @@ class AttackSettings(_Section):
 
 class Settings(_Section):
     clients: Count = 20
+    invited: Count | None = None
     edges: Count = 5
     colluding_edges: Count = 1
     faulty_edges: Count | None = None
@@ -203,6 +204,7 @@ class Settings(_Section):
     confirmations: Count = Field(default=0, ge=0)
     rule: Annotated[str, _builtin(*DEFENCES)] = DEFAULT_RULE
     private: bool = True
+    ray: str | None = None
     rounds: Count = Field(default=20, ge=1)
     seed: Count = Field(default=0, ge=0)
     model: Annotated[str, _builtin("logistic", "mlp", "cnn")] = "mlp"
@@ -270,5 +272,9 @@ class Settings(_Section):
     @property
     def thresholds(self) -> Thresholds:
         return Thresholds.of(
-            self.clients, self.edges, self.colluding_edges, self.faulty_edges, self.hostile_clients
+            invited_of(self.clients, self.invited),
+            self.edges,
+            self.colluding_edges,
+            self.faulty_edges,
+            self.hostile_clients,
         )

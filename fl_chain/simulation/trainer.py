@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache, partial
 from math import inf
 from pathlib import Path
@@ -14,15 +14,16 @@ import torch
 
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.lab.defence import Context, Defence
-from fl_chain.lab.poison import BACKDOOR_CLASS, Poison, Poisoned, plain, stamp
+from fl_chain.lab.poison import BACKDOOR_CLASS, Poison, plain, stamp
 from fl_chain.lab.view import View
 from fl_chain.learning.examples import Batch, read_all
 from fl_chain.learning.leakage.accountant import Accountant
 from fl_chain.learning.leakage.noisy_site import NoisySite
 from fl_chain.learning.randomness import seeded
-from fl_chain.learning.sites import DatasetSite, local_update
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
+from fl_chain.simulation.arenas import Arena
+from fl_chain.simulation.crew import Crew, Train, Update
 from fl_chain.simulation.owners import findings
 from fl_chain.simulation.plugins import find_attack
 from fl_chain.simulation.safeguards import marking, noised
@@ -31,9 +32,6 @@ from fl_chain.simulation.workload import Workload
 from fl_chain.watermark.key_file import Owned
 
 _VALIDATION_EXAMPLES = 100
-
-
-Update = Floats | UnusableUpdate
 
 
 class Trainer:
@@ -52,14 +50,14 @@ class Trainer:
                 f"watermark.owners is more than the {len(self._honest)} honest clients"
             )
         self.owners: list[int] = sorted(order[::-1][: settings.watermark.owners])
-        # The hash of the first model that a round committed, which watermarks' labels follow from.
-        self.bound: bytes | None = None
-        self._sites, self._marks = list(workload.sites), list[Owned]()
+        objective = workload.learner and workload.learner.objective
+        self.crew = Crew(settings, list(workload.sites), objective.classes if objective else None)
+        self._marks = list[Owned]()
         self._accountants: list[Accountant] = []
 
     def safeguard(self, marks: list[Owned], secrets: Path | None) -> None:
         """Attackers noise nothing."""
-        settings, sites, self._marks = self._settings, self._sites, marks
+        settings, sites, self._marks = self._settings, self.crew.sites, marks
         for client in self._honest:
             sites[client] = noised(
                 sites[client], settings, secrets and secrets / f"leakage-{client}"
@@ -68,35 +66,36 @@ class Trainer:
         for mark in marks:
             site = sites[mark.client]
             sites[mark.client] = marking(
-                site, self._workload, settings, mark.key, lambda: self.bound
+                site, self._workload, settings, mark.key, self.crew.bound_hash
             )
 
     def findings(self, model: Model) -> list[dict[str, Any]]:
         learner = self._workload.learner
-        if not self._marks or learner is None or self.bound is None:
+        if not self._marks or learner is None or self.crew.bound is None:
             return []
-        return findings(self._marks, self.bound, partial(learner.outputs, learner.load(model)))
+        return findings(self._marks, self.crew.bound, partial(learner.outputs, learner.load(model)))
 
     def updates(
-        self, model_of: Callable[[int], Model], commits: int, done: Callable[[float], None]
-    ) -> list[Update]:
-        """Each client's update of the model that `model_of` gives it, or why it has none. `done`
-        hears of progress."""
+        self, train: Train, arena: Arena, commits: int, done: Callable[[float], None]
+    ) -> dict[int, Update]:
+        """Each invited client's update, or why it has none. `done` hears of progress."""
+        invited, hostile = arena.invited(), set(self.attackers)
+        clients = [client for client in invited if client not in hostile]
         updates: dict[int, Update] = {}
-        honest, sent = np.empty((len(self._honest), self._workload.first.dimension)), 0
-        for client in self._honest:
-            done(len(updates) / self._settings.clients)
-            try:
-                honest[sent] = self._train(client, model_of(client), commits, None)
-                checked_norm(honest[sent])
-            except UnusableUpdate as excuse:
-                updates[client] = excuse
-            else:
-                updates[client], sent = honest[sent], sent + 1
-        if self.attackers:
-            model, *_ = map(model_of, self.attackers)
-            updates |= self._hostile_updates(honest[:sent], model, commits)
-        return [updates[client] for client in range(self._settings.clients)]
+        honest, sent = np.empty((len(clients), self._workload.first.dimension)), 0
+        for client, update in zip(
+            clients, train(clients, arena.model_of, commits, None), strict=True
+        ):
+            done(len(updates) / len(invited))
+            updates[client] = update
+            with suppress(UnusableUpdate):  # the arena says why
+                if not isinstance(update, UnusableUpdate) and checked_norm(update):
+                    honest[sent] = update
+                    updates[client], sent = honest[sent], sent + 1
+        if attackers := [client for client in invited if client in hostile]:
+            model, *_ = map(arena.model_of, attackers)
+            updates |= self._hostile_updates(train, attackers, honest[:sent], model, commits)
+        return {client: updates[client] for client in invited}
 
     def context(self, model: Model, commits: int) -> Context:
         seed, hostile = self._settings.seed, self._settings.thresholds.hostile
@@ -126,45 +125,27 @@ class Trainer:
             if learner and test is not None and self._settings.attack.name.endswith("backdoor"):
                 batches = map(plain, read_all(test))
                 others = ((x[y != BACKDOOR_CLASS], y[y != BACKDOOR_CLASS]) for x, y in batches)
-                triggered = (stamp(x, y, self._classes()) for x, y in others if len(y))
+                triggered = (stamp(x, y, self.crew.classes or 0) for x, y in others if len(y))
                 scores["backdoor"] = learner.test(model, triggered).accuracy
         if found := self.findings(model):
             scores["trigger_accuracy"] = fmean(mark["hits"] / mark["triggers"] for mark in found)
         return scores | {"leakage": max((a.spent for a in self._accountants), default=None)}
 
-    def _classes(self) -> int:
-        objective = self._workload.learner and self._workload.learner.objective
-        if not objective or not objective.classes:
-            raise InputError(f"{self._settings.attack.name} needs a classifier, and a test set")
-        return objective.classes
-
-    def _train(self, client: int, model: Model, commits: int, poison: Poison | None) -> Floats:
-        settings, site = self._settings, self._sites[client]
-        if poison:
-            if not isinstance(site, DatasetSite):
-                raise InputError(f"{settings.attack.name} cannot reach a Flower client's data")
-            if settings.attack.samples is not None:
-                poison = replace(poison, share=settings.attack.samples)
-            if len(site.examples):
-                plain(site.examples.batch(torch.arange(1)))
-            site = replace(site, examples=Poisoned(site.examples, poison, self._classes()))
-        return local_update(site, model, settings.seed, client, commits)
-
-    def _hostile_updates(self, honest: Floats, model: Model, commits: int) -> dict[int, Update]:
+    def _hostile_updates(
+        self, train: Train, attackers: list[int], honest: Floats, model: Model, commits: int
+    ) -> dict[int, Update]:
         assert self._attack is not None
 
-        def train(poison: Poison | None) -> Floats:
-            rows = np.zeros((len(self.attackers), model.dimension))
-            for row, client in zip(rows, self.attackers, strict=True):
-                with suppress(UnusableUpdate):
-                    row[:] = self._train(client, model, commits, poison)
-            return rows
+        def own_updates(poison: Poison | None) -> Floats:
+            trained = train(attackers, lambda _: model, commits, poison)
+            nothing = np.zeros(model.dimension)
+            return np.array([nothing if isinstance(u, UnusableUpdate) else u for u in trained])
 
         view = View(
             known=honest,
-            count=len(self.attackers),
+            count=len(attackers),
             model=model.vector,
-            train=train,
+            train=own_updates,
             defence=self._defence,
             context=self.context(model, commits),
             rng=np.random.default_rng([self._settings.seed, 5, commits]),
@@ -172,10 +153,10 @@ class Trainer:
         with np.errstate(all="ignore"):  # a model that the attack has wrecked
             hostile = self._attack(view)
         if hostile is None:
-            return dict.fromkeys(self.attackers, UnusableUpdate("it had no update"))
+            return dict.fromkeys(attackers, UnusableUpdate("it had no update"))
         if np.shape(hostile) != (view.count, model.dimension):
             raise InputError(
                 f"the attack must give {view.count} × {model.dimension} values, a row for each "
                 f"attacker, not shape {np.shape(hostile)}"
             )
-        return dict(zip(self.attackers, np.asarray(hostile, np.float64), strict=True))
+        return dict(zip(attackers, np.asarray(hostile, np.float64), strict=True))

@@ -21,6 +21,7 @@ from fl_chain.protocol.model import Model
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.simulation.arenas import Arena, PlaintextArena, PrivateArena
 from fl_chain.simulation.arguments import rule_contract
+from fl_chain.simulation.crew import Train, working
 from fl_chain.simulation.display import Display
 from fl_chain.simulation.federation import LocalFederation, Restored
 from fl_chain.simulation.owners import enrol_owners
@@ -128,10 +129,10 @@ def _run(
             arena = PrivateArena(federation, model)
         else:
             federation = None
-            arena = PlaintextArena(find_defence(settings.rule), model, len(records))
+            arena = PlaintextArena(find_defence(settings.rule), model, len(records), settings)
         marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
         trainer.safeguard(marks, options.out and options.out / SECRETS)
-        trainer.bound = bytes.fromhex(records[0].model_hash) if records else None
+        trainer.crew.bound = bytes.fromhex(records[0].model_hash) if records else None
         if folder:
             folder.start(federation, workload.schema)
             folder.save(model, records)
@@ -140,15 +141,16 @@ def _run(
         if records:
             display.print(f"resuming after round {len(records)}")
 
+        train = stack.enter_context(working(trainer.crew))
         for commits in range(len(records), settings.rounds):
             tested = options.test_every_round or commits + 1 == settings.rounds
             try:
-                model, record = _round(arena, trainer, commits, display)
+                model, record = _round(arena, trainer, train, commits, display)
             except RoundFailed:
                 if folder:
                     folder.save_chain()  # the round's transactions say why it failed
                 raise
-            trainer.bound = trainer.bound or model.hash
+            trainer.crew.bound = trainer.crew.bound or model.hash
             records.append(
                 replace(record, **trainer.test(model, commits + 1)) if tested else record
             )
@@ -175,16 +177,18 @@ def _run(
 
 
 def _round(
-    arena: Arena, trainer: Trainer, commits: int, display: Display
+    arena: Arena, trainer: Trainer, train: Train, commits: int, display: Display
 ) -> tuple[Model, RoundRecord]:
     start = time.perf_counter()
-    updates = trainer.updates(arena.model_of, commits, partial(display.working, commits))
+    updates = trainer.updates(train, arena, commits, partial(display.working, commits))
     training = time.perf_counter() - start
     try:
         record = arena.play(updates, trainer.context(arena.model_of(0), commits))
     except RoundFailed as failure:
         # A fault in the user's own code keeps its traceback.
-        causes = (update.__cause__ for update in updates if isinstance(update, UnusableUpdate))
+        causes = (
+            update.__cause__ for update in updates.values() if isinstance(update, UnusableUpdate)
+        )
         raise failure from next(filter(None, causes), None)
     return arena.model_of(0), replace(record, seconds={"training": training, **record.seconds})
 
@@ -212,6 +216,7 @@ def _federation(
         settings.clients,
         settings.edges,
         settings.rule,
+        invited=settings.invited,
         colluding_edges=settings.colluding_edges,
         faulty_edges=settings.faulty_edges,
         hostile_clients=settings.hostile_clients,

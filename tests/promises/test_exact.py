@@ -125,7 +125,7 @@ def test_wrong_seeds_are_repaired_or_exclude_their_client_and_blame_no_edge(
     result = federation.aggregate(updates)
     assert cheat.refusals == dict.fromkeys(deceived, "a seed does not match its commitment")
     assert (result.absent, result.rejected, result.named) == (absent, [], [])
-    assert len(result.log.posts) == 5
+    assert deceived[0] in result.log.posts
     assert_exact(federation, result, updates)
 
 
@@ -144,11 +144,11 @@ def test_a_client_that_signs_two_manifests_counts_with_the_recorded_one(federati
             self.targets = [0]
             super()._deliver(roster, upload)
             other = self._deal(status.invitation, upload.client, -updates[1], status.now)
-            federation.edges[4]._take(other)
+            federation.edges[3]._take(other)
 
     turn(federation.clients[1], Equivocator)
     result = federation.aggregate(updates)
-    assert (result.absent, result.named, len(result.log.posts)) == ([], [], 5)
+    assert (result.absent, result.named, 3 in result.log.posts) == ([], [], True)
     assert_exact(federation, result, updates)
 
 

@@ -30,6 +30,14 @@ def test_a_lying_edge_is_named_and_changes_nothing(federation, updates, liar):
         assert_exact(federation, result, updates)
 
 
+def test_spare_edges_stand_by_unless_one_is_needed(federation, updates):
+    for spare in (4, 0):
+        assert spare not in federation.aggregate(updates).log.posts
+        assert sum(edge.opening is not None for edge in federation.edges) == 3
+    turn(federation.edges[2], LyingEdge)
+    assert len(federation.aggregate(updates).log.posts) == 5
+
+
 def test_two_liars_are_both_named_when_e_is_2(updates):
     with LocalFederation(clients=8, edges=9, colluding_edges=2) as federation:
         for liar in (0, 3):
@@ -158,7 +166,7 @@ def test_an_update_of_another_model_stays_out(federation, updates):
         Cheat,
         tamper=lambda upload, _: with_manifest(cheat, upload, model_hash=b"\x66" * 32),
     )
-    federation.submit(updates)
+    federation.submit(dict(enumerate(updates)))
     result = federation.finish()
     assert result.absent == [0, 1]
     assert "not of the committed model" in result.reasons[0]

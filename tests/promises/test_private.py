@@ -30,6 +30,9 @@ class ShiftedStream:
     def __init__(self, stream, shifts):
         self.stream, self.shifts = stream, np.ravel(shifts)
 
+    def fill(self, row, count):
+        row[: 8 * count] = self.words(count).tobytes()
+
     def words(self, count):
         shifts, self.shifts = self.shifts[:count], self.shifts[count:]
         return np.array(((as_integers(self.stream.words(count)) & P) + shifts) % P, np.uint64)
@@ -177,7 +180,7 @@ def test_equal_updates_are_masked_afresh(federation, updates):
     masked = set()
     for _ in range(2):
         federation.aggregate([updates[0]] * 8)
-        masked |= {client.upload.masked_vector for client in federation.clients}
+        masked |= {bytes(client.upload.masked_vector) for client in federation.clients}
     assert len(masked) == 16
 
 

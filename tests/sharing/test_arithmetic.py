@@ -83,8 +83,7 @@ def streams(keys, edge=None):
 
 def deal(secret, edges, colluding):
     keys = {coalition: os.urandom(32) for coalition in shamir.coalitions(edges, colluding)}
-    masked = secret.copy()
-    shamir.mask(masked, streams(keys).values())
+    masked = shamir.mask(secret, streams(keys).values()).tobytes()
     shares = {edge: np.zeros_like(secret) for edge in range(edges)}
     for edge, words in shares.items():
         shamir.Share(masked, edge, streams(keys, edge)).add_next(words)

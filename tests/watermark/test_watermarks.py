@@ -23,6 +23,7 @@ from fl_chain.watermark.key import Key
 from fl_chain.watermark.verification import chance, verify
 from tests.commands import command, settings
 from tests.learning.toys import blobs, train
+from tests.promises.hostile import LyingEdge, turn
 
 OWNER = b"\x01" * 20
 
@@ -240,3 +241,22 @@ def test_a_resumed_run_marks_with_the_same_keys(tmp_path):
 def test_a_watermark_that_cannot_be_made_is_refused(cause, given):
     with pytest.raises(InputError, match=cause):
         train(lambda: nn.Linear(6, 1 if "task" in given else 4), **given)
+
+
+def test_with_everything_on_the_marks_verify_and_the_audit_passes(tmp_path, monkeypatch):
+    """An attack, the filter, watermarks, a leakage budget and a lying edge."""
+    publish = LocalFederation.publish
+
+    def with_a_liar(federation, model):
+        publish(federation, model)
+        turn(federation.edges[1], LyingEdge)
+
+    monkeypatch.setattr(LocalFederation, "publish", with_a_liar)
+    given = settings(clients=7, rounds=22, train__steps=20, train__batch=16, watermark__owners=2)
+    given += settings(attack__name="label-flip", attack__fraction=0.15, leakage__kappa=50)
+    assert "2 of 2 watermarks verify" in command("simulate", *given, "--out", tmp_path)[1]
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert all(set(r["flagged"]) >= set(summary["attackers"]) for r in summary["rounds"])
+    assert (summary["accuracy"] > 0.8, summary["rounds"][-1]["leakage"]) == (True, 50)
+    status, text = command("audit", tmp_path, "--json")
+    assert (status, {finding["edge"] for finding in json.loads(text)["findings"]}) == (0, {1})
