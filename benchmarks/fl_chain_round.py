@@ -1,11 +1,12 @@
 """Time whole rounds of fl-chain: every client, every edge and the chain. Prints one JSON line.
 
-Usage: fl_chain_round.py CLIENTS PARAMETERS ROUNDS
+Usage: fl_chain_round.py CLIENTS PARAMETERS ROUNDS [T]
 
 The updates are the same as Flower's. A small round on another chain first loads the kernels.
 """
 
 import json
+import resource
 import sys
 import time
 from statistics import median
@@ -14,14 +15,15 @@ import numpy as np
 import psutil
 
 from fl_chain import LocalFederation
+from fl_chain.protocol.model import Model
 
 
-def measure(clients: int, dimension: int, rounds: int) -> dict[str, float]:
+def measure(clients: int, dimension: int, rounds: int, colluding: int = 1) -> dict[str, float]:
     updates = np.random.default_rng(0).standard_normal((clients, dimension), dtype=np.float32)
     with LocalFederation(clients=3) as federation:
         federation.aggregate(list(updates[:3, :10]))
 
-    with LocalFederation(clients=clients) as federation:
+    with LocalFederation(clients, 4 * colluding + 1, colluding_edges=colluding) as federation:
         assert federation.anvil is not None
         chain = psutil.Process(federation.anvil.pid)
         totals, on_chain, gas = [], [], []
@@ -31,9 +33,23 @@ def measure(clients: int, dimension: int, rounds: int) -> dict[str, float]:
             on_chain.append(sum(chain.cpu_times()[:2]) - chain_start)
             totals.append(time.process_time() - start + on_chain[-1])
             gas.append(result.gas)
+        client = federation.clients[0]
+        federation.contract.open_round(federation.owner)
+        status, alone = federation.contract.status(), []
+        client.fetch_model(status)
+        model = federation.edges[0].stored_model(status.model_hash)
+        for _ in range(rounds):  # what a client does, without the edges' part in its upload
+            start = time.process_time()
+            Model(bytes(model[:]) if model else b"")
+            client.deal(status.invitation, 0, updates[0], status.now)
+            alone.append(time.process_time() - start)
         in_round = [t for t in federation.node.sent if t.hash in result.transactions]
     return {
         "cpu_s": median(totals),
+        "client_cpu_s": median(alone),
+        **{f"{phase}_s": seconds for phase, seconds in result.seconds.items()},
+        "wall_s": sum(result.seconds.values()),
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "chain_cpu_s": median(on_chain),
         "upload_bytes_per_client": result.upload_bytes,
         "first_round_gas": gas[0],
@@ -45,4 +61,4 @@ def measure(clients: int, dimension: int, rounds: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*map(int, sys.argv[1:4]))))
+    print(json.dumps(measure(*map(int, sys.argv[1:]))))

@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from fl_chain.chain import development
 from fl_chain.chain.anvil import run_anvil
@@ -20,19 +23,40 @@ from fl_chain.protocol.parameters import Address
 
 FILE_NAME = "chain.jsonl"
 _FORMAT = 1
-_HEADER_KEYS = {"format", "chain_id", "hardfork", "contract"}
-_ENTRY_KEYS = {
-    "hash",
-    "from",
-    "to",
-    "created",
-    "block",
-    "timestamp",
-    "gas",
-    "succeeded",
-    "logs",
-    "raw",
-}
+
+_Hex = Annotated[str, Field(pattern="^0x([0-9a-fA-F]{2})*$")]
+_Address = Annotated[str, Field(pattern="^0x[0-9a-fA-F]{40}$")]
+_Word = Annotated[str, Field(pattern="^0x[0-9a-f]{64}$")]
+_Count = Annotated[int, Field(ge=0, lt=2**37)]
+
+
+class _Header(TypedDict):
+    chain_id: int
+    hardfork: Literal["osaka", "shanghai"]
+    contract: _Address
+
+
+class _Log(TypedDict):
+    address: _Address
+    topics: Annotated[list[_Word], Field(min_length=1)]
+    data: _Hex
+
+
+_Entry = TypedDict(
+    "_Entry",
+    {
+        "hash": _Word,
+        "from": _Address,
+        "to": _Address | None,
+        "created": _Address | None,
+        "block": _Count,
+        "timestamp": _Count,
+        "gas": _Count,
+        "succeeded": bool,
+        "logs": list[_Log],
+        "raw": _Hex,
+    },
+)
 
 
 class Archive:
@@ -97,11 +121,15 @@ def read_archive(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     try:
         with path.open("rb") as file:
             # A run that was killed may have left its last line unfinished.
-            header, first, *rest = (json.loads(line) for line in file if line.endswith(b"\n"))
-        if header["format"] != _FORMAT:
-            raise InputError(f"its format is {header['format']}, so upgrade fl-chain")
-        if header.keys() != _HEADER_KEYS or any(e.keys() != _ENTRY_KEYS for e in (first, *rest)):
-            raise ValueError("a line lacks a field")
+            lines = (line for line in file if line.endswith(b"\n"))
+            header = json.loads(next(lines, b""))
+            if header["format"] != _FORMAT:
+                raise InputError(f"its format is {header['format']}, so upgrade fl-chain")
+            TypeAdapter(_Header).validate_python(header, strict=True)
+            first, *rest = map(TypeAdapter[Any](_Entry).validate_json, lines)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise InputError(f"{path} is damaged at {error['loc']}: {error['msg']}") from None
     except FileNotFoundError:
         raise InputError(
             f"{folder} has no {FILE_NAME}: is it the folder of a private run?"

@@ -60,7 +60,7 @@ def load_key(path: Path, passphrase_file: Path | None) -> Identity:
         raise
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, NotImplementedError) as error:
+    except Exception as error:  # the keystore's reader checks nothing, and fails in any way
         if "MAC mismatch" in str(error):
             raise InputError(f"the passphrase of {path} is wrong") from None
         raise InputError(

@@ -117,16 +117,13 @@ class Ledger:
     @classmethod
     def of_folder(cls, folder: Path) -> "Ledger":
         header, entries = read_archive(folder)
-        try:
-            federation = header["contract"].lower()
-            serving = to_hex(artifact("Roster").topic("Serving"))
-            for log in (log for entry in entries for log in entry["logs"]):
-                if log["topics"][0] == serving and log["data"][26:66] == federation[2:]:
-                    contracts = _names(federation, log["address"], "0x" + log["data"][-40:])
-                    records = [Record(entry, contracts) for entry in entries]
-                    return cls(header["chain_id"], federation, contracts, records)
-        except (LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"the chain in {folder} is malformed: {error!r}") from None
+        federation = header["contract"].lower()
+        serving = to_hex(artifact("Roster").topic("Serving"))
+        for log in (log for entry in entries for log in entry["logs"]):
+            if log["topics"][0] == serving and log["data"][26:66] == federation[2:]:
+                contracts = _names(federation, log["address"], "0x" + log["data"][-40:])
+                records = [Record(entry, contracts) for entry in entries]
+                return cls(header["chain_id"], federation, contracts, records)
         raise InputError(f"the chain in {folder} has no deployment of {federation}")
 
     def logs(self) -> Iterator[Log]:

@@ -60,7 +60,7 @@ class Client:
         if index is None:
             raise Refusal(f"this client is not invited to round {status.round}")
         if not self.has_signed(status.round):
-            upload = self._deal(status.invitation, index, update, status.now)
+            upload = self.deal(status.invitation, index, update, status.now)
             if shelf := self._shelf:
                 upload = shelf.keep((status.round, "signed"), upload)
                 for key in shelf.listed()[:-1]:
@@ -74,7 +74,7 @@ class Client:
         self._deliver(status.roster, self.upload)
         return self.upload
 
-    def _deal(self, invitation: Invitation, index: int, update: NDArray[Any], now: int) -> Upload:
+    def deal(self, invitation: Invitation, index: int, update: NDArray[Any], now: int) -> Upload:
         roster = invitation.roster
         encoded = encode(update, roster.max_norm)
         return deal(

@@ -16,6 +16,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.protocol.encoding import MAX_DIMENSION, Floats
@@ -52,6 +53,10 @@ class Layout:
     pace: float = 2.0**-4
 
 
+_LAYOUT = TypeAdapter(Layout)
+_NOT_OURS = "the file is not a model that fl-chain saved"
+
+
 class Model:
     """A safetensors file. Its float tensors, in the order of their names, make up the vector, but
     for frozen ones and the further names of tied ones. Other tensors never change."""
@@ -75,21 +80,25 @@ class Model:
 
     @cached_property
     def tensors(self) -> Tensors:
-        return {
-            name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
-            for name, entry in safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
-        }
+        try:
+            entries = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
+            return {
+                name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+                for name, entry in entries
+            }
+        except (safetensors.SafetensorError, KeyError):
+            raise InputError(_NOT_OURS) from None
 
     @cached_property
     def layout(self) -> Layout:
         try:
             header = json.loads(self.data[8 : 8 + int.from_bytes(self.data[:8], "little")])
-            layout = json.loads(header["__metadata__"][_METADATA_KEY])
-        except (ValueError, LookupError):
-            raise InputError("the file is not a model that fl-chain saved") from None
-        if (version := layout.pop("format")) != _FORMAT:
-            raise InputError(f"the model has format {version}: upgrade fl-chain")
-        return Layout(**layout)
+            stored = json.loads(header["__metadata__"][_METADATA_KEY])
+            if (version := stored.pop("format")) == _FORMAT:
+                return _LAYOUT.validate_python(stored)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise InputError(_NOT_OURS) from None
+        raise InputError(f"the model has format {version}: upgrade fl-chain")
 
     @cached_property
     def dimension(self) -> int:

@@ -15,6 +15,7 @@ from fl_chain.protocol.parameters import Address
 from fl_chain.sharing.prg import Stream, digest
 
 MAX_TRIGGERS = 1000
+_MAX_VALUES = 2**28
 # Twice what a proof needs: half of the labels' bits may be lost.
 _LABEL_BITS = 80
 # The side of an image's white squares, and the share that is white. A dense layer tells single
@@ -50,6 +51,10 @@ class Key:
     def __post_init__(self) -> None:
         if self.classes < 2 or not 1 <= self.triggers <= MAX_TRIGGERS:
             raise InputError(f"a watermark needs a classifier, and 1 to {MAX_TRIGGERS} triggers")
+        if min(self.shape, default=0) < 1 or self.triggers * prod(self.shape) > _MAX_VALUES:
+            raise InputError(f"cannot make {self.triggers} triggers of shape {self.shape}")
+        if self.pattern not in PATTERNS:
+            raise InputError(f"the pattern {self.pattern!r} is not one of {', '.join(PATTERNS)}")
 
     @cached_property
     def inputs(self) -> NDArray[np.float32]:

@@ -51,10 +51,12 @@ def load_key(path: Path, passphrase: Callable[[], str] = str) -> Owned:
 
             secret = bytes(Account.decrypt(stored, passphrase()))
         owner, shape = Address(bytes.fromhex(document["owner"])), tuple(document["shape"])
-        key = Key(
-            owner, shape, document["classes"], document["triggers"], document["pattern"], secret
-        )
-        return Owned(key, document["client"])
+        classes, triggers, client = (document[name] for name in ("classes", "triggers", "client"))
+        if not all(type(n) is int and 0 <= n < 2**32 for n in (classes, triggers, client, *shape)):
+            raise ValueError("a number in it is not a count")
+        if (len(owner), len(secret)) != (20, 32):
+            raise ValueError("its owner or its secret has the wrong length")
+        return Owned(Key(owner, shape, classes, triggers, document["pattern"], secret), client)
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError) as error:

@@ -99,7 +99,7 @@ class Cheat(Client):
     def tamper(self, upload, seeds):
         return upload
 
-    def _deal(self, invitation, index, update, now):
+    def deal(self, invitation, index, update, now):
         encoded = encode(update)
         context = invitation.roster.context(invitation.round, index)
         seeds = Seeds.draw(context, invitation.roster.thresholds.coalitions)

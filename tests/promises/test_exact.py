@@ -143,7 +143,7 @@ def test_a_client_that_signs_two_manifests_counts_with_the_recorded_one(federati
             status = self.contract.status()
             self.targets = [0]
             super()._deliver(roster, upload)
-            other = self._deal(status.invitation, upload.client, -updates[1], status.now)
+            other = self.deal(status.invitation, upload.client, -updates[1], status.now)
             federation.edges[3]._take(other)
 
     turn(federation.clients[1], Equivocator)

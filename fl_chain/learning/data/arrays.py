@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ def read_npz(path: Path) -> tuple[Pair, Pair | None]:
             return train, _pair(path, arrays, "test")
     except InputError:
         raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile, zlib and numpy's parser each have several kinds
         cause = "it holds Python objects, which are never unpickled: save numbers or plain text"
         raise InputError(
             f"cannot read {path}: {cause if 'pickle' in str(error) else error}"

@@ -25,7 +25,9 @@ class Accountant:
                 if stored["format"] != _FORMAT:
                     raise ValueError(f"its format is {stored['format']}, so upgrade fl-chain")
                 self.uses, self.spent = int(stored["uses"]), float(stored["spent"])
-            except (ValueError, LookupError, TypeError) as error:
+                if not self.spent >= 0:
+                    raise ValueError(f"it says that {self.spent} nats are spent")
+            except (ValueError, LookupError, TypeError, OverflowError) as error:
                 raise InputError(f"cannot read {path}: {error}") from None
 
     def charge(self, kappa: float) -> None:
