@@ -26,8 +26,8 @@ lint: setup
 	$(BIN)/mypy
 	node_modules/.bin/solhint --disc --noPoster --max-warnings 0 'contracts/**/*.sol'
 
-bench: setup .venv-flower/installed
-	$(BIN)/python benchmarks/compare.py .venv-flower/bin/python $(SIZES)
+bench: setup .venv-peers/installed
+	$(BIN)/python benchmarks/compare.py .venv-peers/bin/python $(SIZES)
 
 # Run after changing a contract: the package ships them compiled.
 artifacts: setup
@@ -51,7 +51,7 @@ node_modules/installed: package-lock.json
 	touch $@
 
 # Flower's pins conflict with brownie's.
-.venv-flower/installed:
-	$(PYTHON) -m venv .venv-flower
-	.venv-flower/bin/pip install --quiet flwr==1.42.0
+.venv-peers/installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet flwr==1.42.0 mpyc==0.11 gmpy2
 	touch $@

@@ -1,6 +1,6 @@
-"""Runs fl-chain and Flower's SecAgg+ in turn on one core, and prints docs/performance.md's table.
+"""Runs fl-chain and its peers in turn on one core, and prints docs/performance.md's tables.
 
-Usage: compare.py FLOWER_PYTHON [CLIENTSxPARAMETERS ...]
+Usage: compare.py PEERS_PYTHON [CLIENTSxPARAMETERS[xT] ...]
 
 Exits with status 1 if a size that has a goal misses it.
 """
@@ -12,41 +12,53 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from fl_chain.papers.timings import FLOWER_SCRIPT
+from fl_chain.simulation.charts import markdown
 
 REPEATS = 3
-SIZES = ["20x1000", "20x100000", "50x100000", "100x100000", "20x1000000"]
+SIZES = ["20x1000", "20x100000", "50x100000", "100x100000", "20x1000000", "20x100000x2"]
+# MPyC would take minutes at its goal's size. Its cost is linear in the parameters, so it is timed
+# at two smaller ones and the line through them is extended.
+MPYC_SIZE, MPYC_PARAMETERS = (50, 100_000, 1), (2000, 10_000)
+HERE = Path(__file__).parent
 
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 ROWS: dict[str, Callable[[Figures], str]] = {
     "fl-chain CPU, s": lambda f: f"{f['cpu_s']:.2f}",
-    "… of which the chain": lambda f: f"{f['chain_cpu_s']:.2f}",
+    "… of which the clients": lambda f: f"{f['clients_cpu_s']:.2f}",
+    "… the edges": lambda f: f"{f['cpu_s'] - f['clients_cpu_s'] - f['chain_cpu_s']:.2f}",
+    "… the chain": lambda f: f"{f['chain_cpu_s']:.2f}",
     "Flower SecAgg+ CPU, s": lambda f: f"{f['flower_cpu_s']:.2f}",
-    "ratio": lambda f: f"{f['cpu_s'] / f['flower_cpu_s']:.2f}",
-    "upload, bytes a parameter": lambda f: f"{f['upload_bytes_per_client'] / f['parameters']:.2f}",
+    "**ratio**": lambda f: f"**{f['ratio']:.2f}**",
+    "one client's CPU, ms": lambda f: f"{1000 * f['client_cpu_s']:.1f}",
+    "**… over a Flower client's**": lambda f: f"**{f['client_ratio']:.2f}**",
+    "MPyC's CPU over fl-chain's": lambda f: (
+        f"{1 / f['share_of_mpyc']:.0f}" if "share_of_mpyc" in f else ""
+    ),
+    "peak memory, all parties, MB": lambda f: f"{f['peak_mb']:.0f}",
+    "upload, bytes a parameter": lambda f: f"{f['upload_bytes_per_client'] / f['size'][1]:.2f}",
     "gas, first round": lambda f: f"{f['first_round_gas'] / 1e6:.2f}M",
     "gas, later rounds": lambda f: f"{f['last_round_gas'] / 1e6:.2f}M",
     "largest transaction, gas": lambda f: f"{f['largest_transaction_gas'] / 1e6:.2f}M",
     "largest transaction, KiB": lambda f: f"{f['largest_transaction_bytes'] / 1024:.1f}",
+    "wall time, s": lambda f: f"{sum(f['seconds'].values()):.2f}",
 }
-GOALS: dict[str, Callable[[Figures], bool]] = {
-    "no more CPU than Flower at 100 × 100k": lambda f: (
-        (f["clients"], f["parameters"]) != (100, 100_000) or f["cpu_s"] <= f["flower_cpu_s"]
-    ),
-    "at most 8.5 bytes a parameter at 100k": lambda f: (
-        f["parameters"] != 100_000 or f["upload_bytes_per_client"] <= 850_000
-    ),
-    "at most 2.6M gas at 20 clients": lambda f: f["clients"] != 20 or f["first_round_gas"] <= 2.6e6,
-    "at most 30M gas": lambda f: f["first_round_gas"] <= 30e6,
-    "transactions within 2^24 gas and 128 KiB": lambda f: (
-        f["largest_transaction_gas"] <= 2**24 and f["largest_transaction_bytes"] <= 2**17
-    ),
+# For each figure, the most that it may be at each size.
+GOALS: dict[str, dict[str, float]] = {
+    "ratio": {"100x100000": 0.5, "20x100000": 1, "20x1000000": 1},
+    "client_ratio": {"100x100000": 0.5, "20x100000": 0.5, "20x1000000": 0.5},
+    "share_of_mpyc": {"50x100000": 1 / 50},
+    "upload_bytes_per_client": {"20x100000": 850_000},
+    "first_round_gas": {"20x100000": 2.2e6, "100x100000": 25e6},
+    "largest_transaction_gas": {"100x100000": 2**24},
+    "largest_transaction_bytes": {"100x100000": 2**17},
 }
 
 
-def run(python: str, script: Path, *arguments: int) -> Figures:
+def run(python: str, script: Path, *arguments: int | str) -> Figures:
     # Overrides of OpenBLAS's choice of kernel only slow it down.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     environment |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
@@ -54,28 +66,53 @@ def run(python: str, script: Path, *arguments: int) -> Figures:
     return dict(json.loads(subprocess.check_output(command, env=environment)))
 
 
-def measure(flower_python: str, size: str) -> Figures:
-    clients, parameters = map(int, size.split("x"))
-    print(f"timing {clients} × {parameters:,}", file=sys.stderr)
-    ours = run(
-        sys.executable, Path(__file__).with_name("fl_chain_round.py"), clients, parameters, REPEATS
+def mpyc_cpu(python: str, clients: int, parameters: int) -> float:
+    small, large = MPYC_PARAMETERS
+    first, second = (
+        float(run(python, HERE / "mpyc_round.py", clients, d, "-M5", "-T1", "--no-log")["cpu_s"])
+        for d in MPYC_PARAMETERS
     )
-    flower = [run(flower_python, FLOWER_SCRIPT, clients, parameters) for _ in range(REPEATS)]
-    flower_cpu = median(figures["cpu_s"] for figures in flower)
-    return ours | {"clients": clients, "parameters": parameters, "flower_cpu_s": flower_cpu}
+    return first + (second - first) * (parameters - small) / (large - small)
 
 
-def main(flower_python: str, *sizes: str) -> None:
+def measure(peers_python: str, size: str) -> Figures:
+    clients, parameters, colluding = (*map(int, size.split("x")), 1)[:3]
+    print(f"timing {size}", file=sys.stderr)
+    ours = run(sys.executable, HERE / "fl_chain_round.py", clients, parameters, REPEATS, colluding)
+    flower = [run(peers_python, FLOWER_SCRIPT, clients, parameters) for _ in range(REPEATS)]
+    ours["size"] = (clients, parameters, colluding)
+    ours["clients_cpu_s"] = clients * ours["client_cpu_s"]
+    ours["flower_cpu_s"] = median(figures["cpu_s"] for figures in flower)
+    ours["ratio"] = ours["cpu_s"] / ours["flower_cpu_s"]
+    ours["client_ratio"] = ours["client_cpu_s"] / median(f["cpu_s_per_client"] for f in flower)
+    if ours["size"] == MPYC_SIZE:
+        ours["share_of_mpyc"] = ours["cpu_s"] / mpyc_cpu(peers_python, clients, parameters)
+    return ours
+
+
+def heading(clients: int, parameters: int, colluding: int) -> str:
+    return f"{clients} × {parameters:,}" + f", t = {colluding}" * (colluding > 1)
+
+
+def main(peers_python: str, *sizes: str) -> None:
     if hasattr(os, "sched_setaffinity"):  # children inherit it, Anvil too
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    columns = [measure(flower_python, size) for size in sizes or SIZES]
-    table = [
-        ["clients × parameters", *(f"{f['clients']} × {f['parameters']:,}" for f in columns)],
-        ["---"] * (len(columns) + 1),
-        *([name, *map(cell, columns)] for name, cell in ROWS.items()),
+    columns = {size: measure(peers_python, size) for size in sizes or SIZES}
+    head = ["clients × parameters", *(heading(*f["size"]) for f in columns.values())]
+    rows = [[name, *map(cell, columns.values())] for name, cell in ROWS.items()]
+    rows += [
+        [f"… {phase}", *(f"{f['seconds'][phase]:.2f}" for f in columns.values())]
+        for phase in next(iter(columns.values()))["seconds"]
     ]
-    print("\n".join(f"| {' | '.join(row)} |" for row in table))
-    if missed := [goal for goal, met in GOALS.items() if not all(map(met, columns))]:
+    print(markdown([head, *rows]), end="\n\n")
+    print(markdown(run(sys.executable, HERE / "kernels.py")["table"]))
+    missed = [
+        f"{name} at {size} is {columns[size][name]:.3g}, above {most:.3g}"
+        for name, limits in GOALS.items()
+        for size, most in limits.items()
+        if size in columns and columns[size][name] > most
+    ]
+    if missed:
         sys.exit(f"missed: {'; '.join(missed)}")
 
 

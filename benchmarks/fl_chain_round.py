@@ -18,7 +18,7 @@ from fl_chain import LocalFederation
 from fl_chain.protocol.model import Model
 
 
-def measure(clients: int, dimension: int, rounds: int, colluding: int = 1) -> dict[str, float]:
+def measure(clients: int, dimension: int, rounds: int, colluding: int = 1) -> dict[str, object]:
     updates = np.random.default_rng(0).standard_normal((clients, dimension), dtype=np.float32)
     with LocalFederation(clients=3) as federation:
         federation.aggregate(list(updates[:3, :10]))
@@ -47,8 +47,7 @@ def measure(clients: int, dimension: int, rounds: int, colluding: int = 1) -> di
     return {
         "cpu_s": median(totals),
         "client_cpu_s": median(alone),
-        **{f"{phase}_s": seconds for phase, seconds in result.seconds.items()},
-        "wall_s": sum(result.seconds.values()),
+        "seconds": result.seconds,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "chain_cpu_s": median(on_chain),
         "upload_bytes_per_client": result.upload_bytes,

@@ -3,9 +3,12 @@
 Usage: mpyc_round.py CLIENTS PARAMETERS -M5 -T1 --no-log
 """
 
+import asyncio
 import json
 import sys
 import time
+from functools import partial
+from typing import Any
 
 import numpy as np
 from mpyc.runtime import mpc
@@ -14,6 +17,8 @@ from mpyc.runtime import mpc
 async def main(clients: int, dimension: int) -> None:
     field = mpc.SecFld(2**61 - 1)
     updates = np.random.default_rng(0).integers(2**16, size=(clients, dimension))
+    loop: Any = asyncio.get_running_loop()  # MPyC would listen on every interface
+    loop.create_server = partial(loop.create_server, host="127.0.0.1")
     await mpc.start()
     start = time.process_time()
     shares = mpc.input(field.array(updates), senders=0)

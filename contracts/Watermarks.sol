@@ -88,7 +88,8 @@ contract Watermarks {
             bytes32 hash = leaf(mark.owner, first + i, opening.inputHash, opening.salt);
             bool proven = MerkleProof.verifyCalldata(opening.proof, mark.root, hash);
             if (!proven || first + i >= mark.triggers) revert WrongOpening(first + i);
-            found[i] = uint256(keccak256(abi.encode(opening.salt, binding.modelHash))) % mark.classes;
+            bytes32 draw = keccak256(abi.encode(opening.salt, binding.modelHash));
+            found[i] = uint256(draw) % mark.classes;
         }
     }
 

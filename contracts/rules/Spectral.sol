@@ -9,8 +9,8 @@ import {Peeling} from "./spectral/Peeling.sol";
 import {Crowd, Screen} from "./spectral/Screen.sol";
 
 /// @notice The default rule; docs/filter.md says why it works. It flags clear outliers, discounts
-/// noise, copies and disagreement, peels weight off the directions in which a minority pulls, and steps by the
-/// median norm. `fl_chain/protocol/spectral.py` is its twin.
+/// noise, copies and disagreement, peels weight off the directions in which a minority pulls, and
+/// steps by the median norm. `fl_chain/protocol/spectral.py` is its twin.
 contract Spectral is IRule {
     /// @dev A client that stands for this many times the usual number of clients is flagged.
     uint256 private constant CLONE_RATIO = 3;

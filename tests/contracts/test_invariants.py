@@ -70,7 +70,8 @@ class Walk:
         return self.table.filter()
 
     def vote(self, edge):
-        return self.table.vote(edge, bytes([0x66 if edge == LIAR else self.table.number]) * 32)
+        model = 0x66 if edge == LIAR else 0x80 + self.table.number
+        return self.table.vote(edge, bytes([model]) * 32)
 
     def advance(self, _):
         return self.table.contract.advance(self.table.number, self.table.anyone)

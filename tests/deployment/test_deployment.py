@@ -8,6 +8,7 @@ import subprocess
 import urllib.error
 import urllib.request
 
+import numpy as np
 import psutil
 import pytest
 import safetensors.numpy
@@ -225,25 +226,23 @@ def test_a_key_gives_the_same_card_for_ever():
     assert fingerprint(identity).hex()[:32] == "6b91df351b157fccb14b02343e4ea7ee"
 
 
-def test_a_deployed_client_marks_the_model_and_noises_its_data(tmp_path):
-    with Cluster(tmp_path, features=200, rounds=14, train={"batch": 8, "rate": 0.5}) as cluster:
+def test_a_deployed_client_marks_the_model_and_noises_its_data(tmp_path, rng):
+    train = {"batch": 16, "rate": 0.2}
+    with Cluster(tmp_path, features=200, rounds=14, rule="mean", train=train) as cluster:
+        labels = np.arange(400) % 2
+        for name in cluster.clients:  # a hard task, whose updates are long enough to carry a mark
+            inputs = rng.normal(size=(400, 200)) + 0.1 * labels[:, None]
+            np.savez(tmp_path / f"{name}.npz", x=inputs, y=labels)
         cluster.deploy()
-        own = [
-            cluster.path,
-            "--key",
-            "client0.json",
-            "--data",
-            "client0.npz",
-            "--mark",
-            "mark.json",
-        ]
+        marking = ["--mark", "mark.json", "--set", "watermark.strength=3"]
+        own = [cluster.path, "--key", "client0.json", "--data", "client0.npz", *marking]
         assert "out of ether" in cluster.run("watermark", "register", *own, fails=True)
         fund(cluster.node, cluster.identities["client0"].address)
         assert "registered mark 0" in cluster.run("watermark", "register", *own)
         assert "ciphertext" in (tmp_path / "mark.json").read_text()
 
         cluster.clients = cluster.clients[2:]
-        cluster.start("client0", "--mark", "mark.json", "--out", "final.safetensors")
+        cluster.start("client0", *marking, "--out", "final.safetensors")
         cluster.start("client1", "--set", "leakage.kappa=500")
         cluster.start_all()
         assert cluster.finish("client0") == cluster.finish("client1") == 0

@@ -138,5 +138,5 @@ def test_fangs_tables_on_small_data(tmp_path, idx_folder):
     assert len(errors) == 1 + 15 + 3 + 7
     fallen = float(errors["trimmed-mean", "fang-trim"])
     assert f"{fallen:.2f} (0.52){'*' if abs(fallen - 0.52) > 0.05 else ' '}" in report
-    with pytest.raises(InputError, match="choose chen or fang"):
+    with pytest.raises(InputError, match="choose chen, fang, tan"):
         find_paper("tan2")
