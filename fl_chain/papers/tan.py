@@ -20,7 +20,7 @@ from fl_chain.simulation.reconstruction import Attempt, Victim
 from fl_chain.simulation.settings import Settings
 
 SET_UP = {"private": False, "rounds": 10}
-KAPPAS = {"natural": (1, 2, 5, 15, 50), "white": (5, 15, 50, 150)}
+KAPPAS = {"natural": (1, 2, 5, 15, 50), "white": (5, 10, 15, 50, 150)}
 USES = (1, 2, 5, 20, 100)
 NOISE_MULTIPLIERS = (0.1, 0.5, 1.0)
 _EXAMPLES, _CLIP = 500, 1.0

@@ -77,6 +77,7 @@ def test_the_owner_changes_members_and_terms_while_rounds_go_on(tmp_path):
         cluster.kill("edge0")
         clients = ["client1b", *cluster.clients[2:], "client6"]
         cluster.start("edge5")
+        cluster.await_log("edge5", "listens on")
         cluster.owner("set", "rounds=1000", "deadlines.upload=2m", "train.rate=0.1")
         for name in clients:
             cluster.start(name)

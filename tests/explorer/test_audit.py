@@ -86,7 +86,7 @@ def test_a_changed_event_on_the_recorded_chain_fails(folder, event, change, caus
     if change is None:
         entry["logs"].remove(log)
     elif change == "raw":
-        entry["raw"] = change_digit(entry["raw"], -70)
+        entry["raw"] = change_digit(entry["raw"], -142)  # in the selector
     elif change == "topics":
         log["topics"][2] = change_digit(log["topics"][2], -1)
     else:
