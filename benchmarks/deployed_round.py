@@ -1,4 +1,4 @@
-"""Time one round over HTTP and TLS, with five real edge processes. Prints one JSON line. Linux only.
+"""Time a round over HTTP and TLS, with five edge processes. Prints one JSON line. Linux only.
 
 Usage: deployed_round.py CLIENTS PARAMETERS
 
