@@ -1,5 +1,7 @@
 """The `fl-chain` command. Commands import what they need when run, so that `--help` is quick."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -35,5 +37,8 @@ def _options(
 
 
 def main() -> None:
+    # torch and numba load many objects, which the collector would walk again and again.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     with one_line_errors():
         app()

@@ -14,7 +14,7 @@ from torch import nn
 from fl_chain.errors import InputError, SetupError, UnusableUpdate
 from fl_chain.learning.objective import Scores
 from fl_chain.protocol.encoding import Floats
-from fl_chain.protocol.model import BFLOAT16, Layout, Model, is_float
+from fl_chain.protocol.model import Layout, Model, is_bfloat16, is_float
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def names_in(module: nn.Module, client: Any) -> list[str]:
 def arrays_of(model: Model, names: Sequence[str]) -> Arrays:
     """Copies, as a client may train in place. Flower has no bfloat16."""
     tensors = (model.tensors[name] for name in names)
-    return [t.astype(np.float32) if t.dtype == BFLOAT16 else t.copy() for t in tensors]
+    return [t.astype(np.float32) if is_bfloat16(t) else t.copy() for t in tensors]
 
 
 @dataclass(frozen=True)

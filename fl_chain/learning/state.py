@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fl_chain.errors import InputError
-from fl_chain.protocol.model import BFLOAT16, Layout, Model, Tensors, is_float
+from fl_chain.protocol.model import Layout, Model, Tensors, bfloat16, is_bfloat16, is_float
 
 
 def tensors_of(module: nn.Module) -> Tensors:
@@ -66,11 +66,11 @@ def _to_numpy(name: str, tensor: object) -> NDArray[np.generic]:
     if nn.parameter.is_lazy(tensor):
         raise InputError(f"the model's {name} has no shape yet: call the model once on an input")
     if tensor.dtype == torch.bfloat16:
-        return tensor.detach().cpu().view(torch.int16).numpy().view(BFLOAT16)
+        return tensor.detach().cpu().view(torch.int16).numpy().view(bfloat16())
     return tensor.numpy(force=True)
 
 
 def _to_torch(array: NDArray[np.generic]) -> Tensor:
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

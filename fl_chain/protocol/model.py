@@ -11,7 +11,6 @@ from functools import cached_property
 from math import sqrt
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -23,12 +22,12 @@ from fl_chain.protocol.encoding import MAX_DIMENSION, Floats
 
 Tensors = Mapping[str, NDArray[Any]]
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": BFLOAT16}
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 _INTEGERS = {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
 }
 _DTYPES: dict[str, Any] = _FLOATS | _INTEGERS | {"BOOL": "?"}
+_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 _FORMAT = 1
 # One key only: safetensors writes several in an order that differs from process to process.
 _METADATA_KEY = "fl_chain"
@@ -36,8 +35,22 @@ _METADATA_KEY = "fl_chain"
 _LEAST_DEVIATION = 2.0**-8
 
 
+def bfloat16() -> np.dtype[Any]:
+    import ml_dtypes  # half a second, which few models need
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(tensor: NDArray[Any]) -> bool:
+    return tensor.dtype.name == "bfloat16"
+
+
 def is_float(tensor: NDArray[Any]) -> bool:
-    return tensor.dtype.kind == "f" or tensor.dtype == BFLOAT16
+    return tensor.dtype.kind == "f" or is_bfloat16(tensor)
+
+
+def _dtype(code: str) -> Any:
+    return bfloat16() if code == "BF16" else _DTYPES[code]
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,7 @@ class Model:
     @classmethod
     def of(cls, tensors: Tensors, layout: Layout | None = None) -> "Model":
         for name, tensor in tensors.items():
-            if tensor.dtype not in map(np.dtype, _DTYPES.values()):
+            if tensor.dtype not in map(np.dtype, _DTYPES.values()) and not is_bfloat16(tensor):
                 raise InputError(f"the model's {name} is {tensor.dtype}: use real numbers")
         model = cls._pack(tensors, layout or Layout())
         if not 0 < model.dimension <= MAX_DIMENSION:
@@ -83,7 +96,7 @@ class Model:
         try:
             entries = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
             return {
-                name: np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+                name: np.frombuffer(entry["data"], _dtype(entry["dtype"])).reshape(entry["shape"])
                 for name, entry in entries
             }
         except (safetensors.SafetensorError, KeyError):
@@ -141,7 +154,7 @@ class Model:
             if name in self.layout.statistics:
                 # A step that takes a deviation to zero or below has overshot.
                 values = np.where(values > 0, np.square(values), old.ravel().astype(np.float64))
-            largest = float(ml_dtypes.finfo(old.dtype).max)  # type: ignore[no-untyped-call]
+            largest = _LARGEST_BFLOAT16 if is_bfloat16(old) else float(np.finfo(old.dtype).max)
             values = values.clip(-largest, largest, out=values)
             # To half precision by way of single, which every platform rounds alike.
             narrowed = values.astype(np.float32) if old.itemsize < 4 else values

@@ -2,6 +2,7 @@
 Flower's pins conflict with brownie's, so its tests run here too."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,8 +13,10 @@ from tools.artifacts import ROOT
 
 
 def call(*command, cwd):
+    # pip compiles nothing here, so each module must keep its bytecode when first used.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False
+        list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
