@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles nothing, as few modules are ever used; those must keep their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-contracts test-programs lint chaos bench artifacts setup
 
@@ -33,17 +35,20 @@ bench: setup .venv-peers/installed
 artifacts: setup
 	$(BIN)/python tools/artifacts.py
 
-setup: .venv/ready
+setup: .venv/compiled .venv/warm
 
-.venv/ready: .venv/installed node_modules/installed
-	$(BIN)/python tools/warm_up.py
+.venv/compiled: .venv/installed node_modules/installed
 	$(BIN)/brownie compile
+	touch $@
+
+.venv/warm: .venv/installed
+	$(BIN)/python tools/warm_up.py
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fl-chain needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 node_modules/installed: package-lock.json
