@@ -38,7 +38,8 @@ _LEAST_DEVIATION = 2.0**-8
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes  # half a second, which few models need
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_bfloat16(tensor: NDArray[Any]) -> bool:
