@@ -65,7 +65,6 @@ contract Federation is IFederation, EIP712 {
     // a quarter of filling an empty one.
     bytes32 private _records = UNSET;
     bytes32 private _weightsHash = UNSET;
-    uint96[100] private _norms;
     /// @dev Entry k is the set of clients with more than k attestations, and `FILLER`.
     uint128[8] private _attestations;
     mapping(uint256 chunk => bytes32) private _chunkHashes;
@@ -78,9 +77,6 @@ contract Federation is IFederation, EIP712 {
         (COLLUDING, FAULTY, MAX_NORM, RULE) = roster.charter();
         CHUNK_BYTES = (SHARE_BYTES / (2 * COLLUDING + 1) / 32) * 32;
         _adopt(roster.getSeating(0));
-        for (uint256 client = 0; client < _clientCount; ++client) {
-            _norms[client] = 1;
-        }
         _chunkHashes[0] = UNSET;
         _clearAttestations();
     }
@@ -115,7 +111,7 @@ contract Federation is IFederation, EIP712 {
         (round.stage, round.seating) = (Phase.Recording, index);
         round.openedAt = uint40(block.timestamp);
         round.openedBlock = uint40(block.number);
-        _records = keccak256(abi.encode(_domainSeparatorV4(), number, modelHash));
+        _records = _noRecords();
         _clearAttestations();
         delete _ruleState;
         emit RoundOpened(number, modelHash, block.timestamp + _terms.uploadSeconds);
@@ -135,8 +131,7 @@ contract Federation is IFederation, EIP712 {
                 continue;
             }
             recorded |= 1 << entry.client;
-            records = keccak256(abi.encode(records, entry.client, entry.norm, entry.manifestHash));
-            _norms[entry.client] = uint96(entry.norm);
+            records = _chain(records, entry.client, entry.norm, entry.manifestHash);
             emit ManifestRecorded(number, entry.client, entry.norm, entry.manifestHash);
         }
         (round.recorded, _records) = (uint128(recorded), records);
@@ -202,8 +197,14 @@ contract Federation is IFederation, EIP712 {
     }
 
     /// @notice Anyone has the rule weigh the reconstructed `measurements`.
+    /// @param records What each `ManifestRecorded` logged, in order. Storage would cost more.
     /// @param state Empty, or what the round's latest `FilterPaused` logged.
-    function filter(uint256 number, bytes calldata measurements, bytes calldata state) external {
+    function filter(
+        uint256 number,
+        Record[] calldata records,
+        bytes calldata measurements,
+        bytes calldata state
+    ) external {
         Round storage round = _during(number, Phase.Filtering);
         _checkLength(round, measurements);
         for (uint256 chunk = 0; chunk < _chunks(measurements.length); ++chunk) {
@@ -212,7 +213,7 @@ contract Federation is IFederation, EIP712 {
         _match(state.length == 0 ? bytes32(0) : keccak256(state), _ruleState);
 
         (uint256[] memory clients, Cohort memory cohort) =
-            _screen(round.cohort.members(), measurements, state.length == 0);
+            _screen(round.cohort.members(), _norms(records), measurements, state.length == 0);
         if (clients.length < _minClients) return _abort("too few clients passed their proofs");
 
         (bytes memory nextState, Verdict memory verdict) = RULE.judge(cohort, state);
@@ -296,7 +297,7 @@ contract Federation is IFederation, EIP712 {
     }
 
     /// @notice Lists a set of clients or edges, such as a `Round`'s cohort.
-    function members(uint256 bitmap) external pure returns (uint256[] memory) {
+    function members(uint128 bitmap) external pure returns (uint256[] memory) {
         return bitmap.members();
     }
 
@@ -353,11 +354,25 @@ contract Federation is IFederation, EIP712 {
         if (cohort.length < _minClients) _abort("too few clients took part");
     }
 
+    /// @dev Each client's declared norm, if these are the round's records.
+    function _norms(Record[] calldata records) private view returns (uint256[] memory norms) {
+        norms = new uint256[](_clientCount);
+        bytes32 chained = _noRecords();
+        for (uint256 i = 0; i < records.length; ++i) {
+            Record calldata entry = records[i];
+            chained = _chain(chained, entry.client, entry.norm, entry.manifestHash);
+            norms[entry.client] = entry.norm;
+        }
+        _match(chained, _records);
+    }
+
     /// @dev Drops the clients whose proof or norm is wrong, and all their entries.
-    function _screen(uint256[] memory sealedIn, bytes calldata values, bool announce)
-        private
-        returns (uint256[] memory clients, Cohort memory cohort)
-    {
+    function _screen(
+        uint256[] memory sealedIn,
+        uint256[] memory norms,
+        bytes calldata values,
+        bool announce
+    ) private returns (uint256[] memory clients, Cohort memory cohort) {
         uint256 accepted = 0;
         for (uint256 i = 0; i < sealedIn.length; ++i) {
             string memory fault = Measurements.fault(values, i);
@@ -372,11 +387,12 @@ contract Federation is IFederation, EIP712 {
         cohort.measurements = Measurements.keep(values, clients);
         cohort.norms = new uint256[](clients.length);
         cohort.sizes = new uint256[](clients.length);
+        (address seats, uint256 edges) = (_seats, _edgeCount);
         for (uint256 i = 0; i < clients.length; ++i) {
             uint256 client = sealedIn[clients[i]];
             clients[i] = client;
-            cohort.norms[i] = _norms[client];
-            cohort.sizes[i] = Seats.sizeIn(_seatOf(client));
+            cohort.norms[i] = norms[client];
+            cohort.sizes[i] = Seats.sizeIn(seats.clientSeat(edges, client));
         }
     }
 
@@ -469,9 +485,7 @@ contract Federation is IFederation, EIP712 {
     }
 
     function _seatOf(uint256 client) private view returns (uint256) {
-        unchecked {
-            return _seats.wordAt(2 * uint256(_edgeCount) + client);
-        }
+        return _seats.clientSeat(_edgeCount, client);
     }
 
     /// @dev The count of edges, for an account that is none of them.
@@ -498,6 +512,10 @@ contract Federation is IFederation, EIP712 {
         if (values.length != expected) revert WrongLength(values.length, expected);
     }
 
+    function _noRecords() private view returns (bytes32) {
+        return keccak256(abi.encode(_domainSeparatorV4(), _number, modelHash));
+    }
+
     function _sealOf(Round storage round) private view returns (bytes32) {
         return keccak256(abi.encode(_records, round.cohort));
     }
@@ -513,6 +531,14 @@ contract Federation is IFederation, EIP712 {
     function _chunkHash(bytes calldata values, uint256 chunk) private view returns (bytes32) {
         bytes calldata rest = values[chunk * CHUNK_BYTES:];
         return keccak256(rest.length > CHUNK_BYTES ? rest[:CHUNK_BYTES] : rest);
+    }
+
+    function _chain(bytes32 records, uint256 client, uint256 norm, bytes32 manifestHash)
+        private
+        pure
+        returns (bytes32)
+    {
+        return keccak256(abi.encode(records, client, norm, manifestHash));
     }
 
     function _once(uint64 edges, uint256 edge) private pure returns (uint64) {

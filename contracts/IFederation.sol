@@ -66,6 +66,13 @@ interface IFederation {
         bytes32 vs;
     }
 
+    /// @notice What one `ManifestRecorded` logged.
+    struct Record {
+        uint256 client;
+        uint256 norm;
+        bytes32 manifestHash;
+    }
+
     /// @notice One chunk of 2t + 1 edges' posts, and e more edges whose posts agree with them.
     struct Agreement {
         uint256 chunk;

@@ -3,7 +3,7 @@ pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Cohort, IRule, Verdict} from "../IRule.sol";
-import {Heap} from "../libraries/Heap.sol";
+import {Ranks} from "../libraries/Ranks.sol";
 import {Measurements} from "../libraries/Measurements.sol";
 
 /// @notice An example of a rule: averages the directions nearest to all the others, and steps by
@@ -27,15 +27,15 @@ contract Nearest is IRule {
         uint256[] memory totals = new uint256[](count);
         for (uint256 i = 0; i < count; ++i) {
             Measurements.readDistances(cohort.measurements, i, row);
-            totals[i] = Heap.sumWithoutLargest(row, 0);
+            totals[i] = Ranks.sumWithoutLargest(row, 0);
         }
         uint256 kept = Math.max(count - cohort.hostile, cohort.hostile + 3);
-        uint256 limit = Heap.smallest(totals, kept - 1);
+        uint256 limit = Ranks.smallest(totals, kept - 1);
         verdict.weights = new uint256[](count);
         for (uint256 i = 0; i < count; ++i) {
             if (totals[i] <= limit) verdict.weights[i] = 1;
         }
-        verdict.step = Heap.median(cohort.norms);
+        verdict.step = Ranks.median(cohort.norms);
         return (nextState, verdict);
     }
 }

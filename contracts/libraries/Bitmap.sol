@@ -11,11 +11,13 @@ library Bitmap {
         return (1 << total) - 1;
     }
 
-    function count(uint256 set) internal pure returns (uint256 total) {
+    /// @dev Sums the bits in pairs, nibbles and bytes, then all bytes. The set must not be full.
+    function count(uint256 set) internal pure returns (uint256) {
         unchecked {
-            for (; set != 0; set &= set - 1) {
-                ++total;
-            }
+            set -= (set >> 1) & (type(uint256).max / 3);
+            set = (set & (type(uint256).max / 5)) + ((set >> 2) & (type(uint256).max / 5));
+            set = (set + (set >> 4)) & (type(uint256).max / 17);
+            return (set * (type(uint256).max / 255)) >> 248;
         }
     }
 

@@ -2,7 +2,7 @@
 pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
-import {Heap} from "./Heap.sol";
+import {Ranks} from "./Ranks.sol";
 
 /// @notice Keeps every update hidden in a crowd. With w₁ ≥ w₂ ≥ …, the weights after the first
 /// f + 1 must total 2·w₁, so that whichever f are hostile, the rest total thrice their largest.
@@ -50,8 +50,8 @@ library CrowdFloor {
         // Then the floor holds however they rank, which is the usual case.
         if (total >= (hostile + 3) * largest) return (largest, false);
 
-        uint256[] memory ranked = Heap.copy(weights);
-        uint256 rest = Heap.sumWithoutLargest(ranked, hostile + 2);
+        uint256[] memory ranked = Ranks.copy(weights);
+        uint256 rest = Ranks.sumWithoutLargest(ranked, hostile + 2);
         uint256 cap = Math.min((ranked[count - hostile - 2] + rest) / 2, rest);
         if (largest <= cap) return (largest, false);
         for (uint256 i = 0; i < count; ++i) {

@@ -53,29 +53,32 @@ library Field {
     /// leaves room to add 64 of them. The last step may spill into the padding of `sum`, which
     /// Solidity allocates and never reads.
     function _accumulate(bytes memory sum, uint256[] memory terms) private pure {
+        uint256 ones = ONES;
         assembly ("memory-safe") {
-            function reduce(pair, primes) -> reduced {
-                // 2^61 ≡ 1, so add what lies above bit 61 (67 bits at most) to what lies below.
-                let above := 0x7ffffffffffffffff0000000000000007ffffffffffffffff
-                pair := add(and(pair, primes), and(shr(61, pair), above))
-                pair := add(and(pair, primes), and(shr(61, pair), above))
-                // Now below 2p. Subtract p where adding 1 would reach bit 61.
-                let one := 0x100000000000000000000000000000001
-                reduced := and(add(pair, and(shr(61, add(pair, one)), one)), primes)
-            }
             let primes := 0x1fffffffffffffff00000000000000001fffffffffffffff
             let end := add(terms, shl(5, mload(terms)))
             for { let at := 0 } lt(at, mload(sum)) { at := add(at, 32) } {
-                let high := 0
-                let low := 0
-                for { let term := add(terms, 32) } lt(term, end) { term := add(term, 64) } {
+                // The first term starts the sums, which spares a turn of the loop.
+                let term := add(terms, 32)
+                let low := calldataload(add(mload(term), at))
+                let high := mul(and(shr(64, low), primes), mload(add(term, 32)))
+                low := mul(and(low, primes), mload(add(term, 32)))
+                for { term := add(term, 64) } lt(term, end) { term := add(term, 64) } {
                     let lanes := calldataload(add(mload(term), at))
                     let factor := mload(add(term, 32))
                     high := add(high, mul(and(shr(64, lanes), primes), factor))
                     low := add(low, mul(and(lanes, primes), factor))
                 }
-                let words := or(shl(64, reduce(high, primes)), reduce(low, primes))
-                mstore(add(add(sum, 32), at), words)
+                // 2^61 ≡ 1, so add what lies above bit 61 (67 bits at most) to what lies below.
+                let above := 0x7ffffffffffffffff0000000000000007ffffffffffffffff
+                high := add(and(high, primes), and(shr(61, high), above))
+                high := add(and(high, primes), and(shr(61, high), above))
+                low := add(and(low, primes), and(shr(61, low), above))
+                low := add(and(low, primes), and(shr(61, low), above))
+                // Now below 2p. Subtract p where adding 1 would reach bit 61.
+                let words := or(shl(64, high), low)
+                words := add(words, and(shr(61, add(words, ones)), ones))
+                mstore(add(add(sum, 32), at), and(words, or(shl(64, primes), primes)))
             }
         }
     }

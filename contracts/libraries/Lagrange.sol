@@ -37,8 +37,10 @@ library Lagrange {
             uint256 denominator = 1;
             for (uint256 j = 0; j < edges.length; ++j) {
                 if (j == i) continue;
-                numerator = mulmod(numerator, P + point - edges[j] - 1, P);
-                denominator = mulmod(denominator, P + edges[i] - edges[j], P);
+                unchecked {
+                    numerator = mulmod(numerator, P + point - edges[j] - 1, P);
+                    denominator = mulmod(denominator, P + edges[i] - edges[j], P);
+                }
             }
             factors[i] = mulmod(numerator, Math.invModPrime(denominator, P), P);
         }

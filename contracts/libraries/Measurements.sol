@@ -24,6 +24,17 @@ library Measurements {
         return bytes16(values[size(i) + 8:]) == 0;
     }
 
+    /// @notice The words |x_i − x_j|² for each j < i.
+    function distancesToEarlier(bytes calldata values, uint256 i)
+        internal
+        pure
+        returns (bytes calldata)
+    {
+        unchecked {
+            return values[size(i) + 24:size(i + 1)];
+        }
+    }
+
     /// @notice Why client i must be rejected; empty if it is sound.
     function fault(bytes calldata values, uint256 i) internal pure returns (string memory) {
         if (!proofHolds(values, i)) return "wrap-around proof failed";

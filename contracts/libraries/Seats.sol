@@ -36,6 +36,16 @@ library Seats {
         }
     }
 
+    function clientSeat(address seats, uint256 edges, uint256 client)
+        internal
+        view
+        returns (uint256)
+    {
+        unchecked {
+            return wordAt(seats, 2 * edges + client);
+        }
+    }
+
     function pack(uint256 id, uint32 size, address account) internal pure returns (uint256) {
         return (id << 192) | (uint256(size) << 160) | uint160(account);
     }

@@ -3,7 +3,7 @@ pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Cohort, Flag, IRule, Verdict} from "../IRule.sol";
-import {Heap} from "../libraries/Heap.sol";
+import {Ranks} from "../libraries/Ranks.sol";
 import {Measurements} from "../libraries/Measurements.sol";
 
 /// @notice Multi-Krum (Blanchard, El Mhamdi, Guerraoui and Stainer, 2017). An update's score is the
@@ -29,7 +29,7 @@ contract MultiKrum is IRule {
         uint256 count = cohort.norms.length;
         uint256 kept = Math.max(count - cohort.hostile, cohort.hostile + 3);
         uint256[] memory ranking = _scores(cohort);
-        Heap.moveLargestToEnd(ranking, count - kept);
+        Ranks.moveLargestToEnd(ranking, count - kept);
 
         verdict.weights = new uint256[](count);
         verdict.flags = new Flag[](count - kept);
@@ -60,7 +60,7 @@ contract MultiKrum is IRule {
             Measurements.readDistances(values, i, row);
             _scaleByNorms(row, i, norms, lengths);
             // The row's own zero is among the summed, so this leaves m − f − 2 neighbours.
-            scores[i] = (Heap.sumWithoutLargest(row, cohort.hostile + 1) << POSITION_BITS) | i;
+            scores[i] = (Ranks.sumWithoutLargest(row, cohort.hostile + 1) << POSITION_BITS) | i;
         }
     }
 

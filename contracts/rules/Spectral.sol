@@ -3,7 +3,7 @@ pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Cohort, Flag, IRule, Verdict} from "../IRule.sol";
-import {Heap} from "../libraries/Heap.sol";
+import {Ranks} from "../libraries/Ranks.sol";
 import {BITS, FULL, Likeness, Likenesses} from "./spectral/Likeness.sol";
 import {Peeling} from "./spectral/Peeling.sol";
 import {Crowd, Screen} from "./spectral/Screen.sol";
@@ -53,7 +53,7 @@ contract Spectral is IRule {
     ) private pure returns (uint256[] memory weights, uint256 flagged) {
         unchecked {
             (uint256 enough, uint256 deviation) = _tolerances(likeness, crowd);
-            uint256 usual = Heap.smallest(likeness.echoes, trusted - 1);
+            uint256 usual = Ranks.smallest(likeness.echoes, trusted - 1);
             weights = new uint256[](scores.length);
             for (uint256 i = 0; i < scores.length; ++i) {
                 if (scores[i] != 0) ++flagged;
@@ -109,7 +109,7 @@ contract Spectral is IRule {
                     ++found;
                 }
             }
-            step = Heap.median(unflagged);
+            step = Ranks.median(unflagged);
         }
     }
 }

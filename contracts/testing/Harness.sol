@@ -3,7 +3,7 @@ pragma solidity ^0.8.24;
 
 import {CrowdFloor} from "../libraries/CrowdFloor.sol";
 import {Field} from "../libraries/Field.sol";
-import {Heap} from "../libraries/Heap.sol";
+import {Ranks} from "../libraries/Ranks.sol";
 import {Lagrange} from "../libraries/Lagrange.sol";
 import {Measurements} from "../libraries/Measurements.sol";
 
@@ -62,18 +62,16 @@ contract Harness {
     function largest(uint256[] calldata values, uint256 count)
         external
         pure
-        returns (uint256[] memory ascending, uint256 sumOfRest)
+        returns (uint256 least, uint256 sumOfLargest, uint256 sumOfRest)
     {
         uint256[] memory reordered = values;
-        sumOfRest = Heap.sumWithoutLargest(reordered, count);
-        ascending = new uint256[](count);
-        for (uint256 i = 0; i < count; ++i) {
-            ascending[i] = reordered[reordered.length - count + i];
-        }
+        sumOfRest = Ranks.sumWithoutLargest(reordered, count);
+        if (count != 0) least = reordered[reordered.length - count];
+        sumOfLargest = Ranks.sumWithoutLargest(reordered, 0) - sumOfRest;
     }
 
     function smallest(uint256[] calldata values, uint256 rank) external pure returns (uint256) {
-        return Heap.smallest(values, rank);
+        return Ranks.smallest(values, rank);
     }
 
     function crowdFloor(uint256[] calldata proportions, uint256 hostile)

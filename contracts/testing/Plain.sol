@@ -42,13 +42,13 @@ contract Plain {
     function largest(uint256[] calldata values, uint256 count)
         external
         pure
-        returns (uint256[] memory ascending, uint256 sumOfRest)
+        returns (uint256 least, uint256 sumOfLargest, uint256 sumOfRest)
     {
         uint256[] memory sorted = _sort(values);
-        ascending = new uint256[](count);
+        if (count != 0) least = sorted[sorted.length - count];
         for (uint256 i = 0; i < sorted.length; ++i) {
             if (i < sorted.length - count) sumOfRest += sorted[i];
-            else ascending[i + count - sorted.length] = sorted[i];
+            else sumOfLargest += sorted[i];
         }
     }
 

@@ -129,8 +129,8 @@ class FederationContract(Deployed):
     def challenge(self, sender: Identity, number: int, agreement: Agreement, edge: int) -> None:
         self._transact(sender, "challenge", number, agreement.encode(), edge)
 
-    def filter(self, sender: Identity, number: int, measurements: bytes, state: bytes) -> None:
-        self._transact(sender, "filter", number, measurements, state)
+    def filter(self, sender: Identity, number: int, log: RoundLog, state: bytes) -> None:
+        self._transact(sender, "filter", number, log.records, log.packed_measurements, state)
 
     def vote(self, edge: Identity, status: Status, model_hash: bytes) -> None:
         self._transact(edge, "vote", status.round, status.weights_hash, model_hash)

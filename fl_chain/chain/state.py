@@ -124,6 +124,11 @@ class RoundLog:
         return {args[key]: args[value] for args in self.args(name)}
 
     @property
+    def records(self) -> list[tuple[int, int, bytes]]:
+        """In the order in which the contract hashed them."""
+        return [(a["client"], a["norm"], a["manifestHash"]) for a in self.args("ManifestRecorded")]
+
+    @property
     def norms(self) -> dict[int, int]:
         return self._table("ManifestRecorded", "client", "norm")
 

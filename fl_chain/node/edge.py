@@ -239,8 +239,8 @@ class Edge(Desk):
         log = self.contract.log(status, "ManifestRecorded")
         domain = domain_separator(status.roster.chain_id, status.roster.contract)
         records = hash_words(domain, status.round, status.model_hash)
-        for entry in log.args("ManifestRecorded"):
-            records = hash_words(records, entry["client"], entry["norm"], entry["manifestHash"])
+        for entry in log.records:
+            records = hash_words(records, *entry)
         if records != status.records:
             raise Refusal("the chain changed while its records were read")
         return log.manifest_hashes

@@ -21,10 +21,12 @@ class Referee:
         )
 
     def filter(self, status: Status) -> bool:
-        log = self._contract.log(status, "DistancesReconstructed", "FilterPaused")
+        log = self._contract.log(
+            status, "ManifestRecorded", "DistancesReconstructed", "FilterPaused"
+        )
         pauses = log.args("FilterPaused")
         state = pauses[-1]["state"] if pauses else b""
-        self._contract.filter(self._identity, status.round, log.packed_measurements, state)
+        self._contract.filter(self._identity, status.round, log, state)
         return True
 
     def find_liar(self, status: Status) -> tuple[Agreement, int] | None:

@@ -134,8 +134,17 @@ class Table:
     def resolve(self, *args, **kwargs):
         return self.contract.resolve(self.number, self.agreement(*args, **kwargs), self.anyone)
 
-    def filter(self, state=b""):
-        return self.contract.filter(self.number, self.packed, state, self.anyone)
+    @property
+    def records(self):
+        logged = self.contract.events.get_sequence(
+            self.round["openedBlock"], None, "ManifestRecorded"
+        )
+        return [(e.args.client, e.args.norm, e.args.manifestHash) for e in logged]
+
+    def filter(self, state=b"", measurements=None, records=None):
+        measurements = self.packed if measurements is None else measurements
+        records = self.records if records is None else records
+        return self.contract.filter(self.number, records, measurements, state, self.anyone)
 
     def vote(self, edge, model=NEXT_MODEL):
         return self.contract.vote(self.number, self.status["weightsHash"], model, self.by(edge))

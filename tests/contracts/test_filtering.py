@@ -42,11 +42,25 @@ def test_only_the_reconstructed_measurements_are_filtered(table):
         table.filter()
     table.play_to(FILTERING)
     with reverts("WrongHash"):
-        table.contract.filter(1, table.shares[0], b"", table.anyone)
+        table.filter(measurements=table.shares[0])
     with reverts("WrongLength"):
-        table.contract.filter(1, b"", b"", table.anyone)
+        table.filter(measurements=b"")
     with reverts("WrongHash"):
         table.filter(b"a state of my own")
+
+
+def test_only_the_recorded_norms_are_filtered(table):
+    table.play_to(FILTERING)
+    (client, norm, manifest), *rest = table.records
+    for records in (
+        [(client, norm + 1, manifest), *rest],
+        rest,
+        [*rest, (client, norm, manifest)],
+        [],
+    ):
+        with reverts("WrongHash"):
+            table.filter(records=records)
+    assert "WeightsFixed" in table.filter().events
 
 
 def test_an_outlier_is_flagged_with_its_score_and_gets_no_weight(table):

@@ -85,7 +85,7 @@ def test_read_distances_and_keep(both, rng, count):
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 8, 21])
-def test_heap(both, rng, length):
+def test_selection(both, rng, length):
     for spread in (3, 2**62):
         values = [value << 180 for value in rng.integers(spread, size=length).tolist()]
         for count in {0, 1, length // 2, length}:
@@ -109,6 +109,6 @@ def test_the_crowd_floor_equals_its_twin_and_a_search_for_the_greatest_cap(harne
     assert outcomes == {(False, False), (True, False), (True, True)}
 
 
-def test_heap_finds_a_rank(harness, rng):
+def test_selection_finds_a_rank(harness, rng):
     values = rng.integers(9, size=12).tolist()
     assert [harness.smallest(values, rank) for rank in range(12)] == sorted(values)

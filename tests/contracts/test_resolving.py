@@ -145,7 +145,7 @@ def test_long_posts_resolve_and_are_challenged_a_chunk_at_a_time(rng):
         "EdgeNamed" in table.contract.challenge(1, table.agreement(chunk=1), 7, table.anyone).events
     )
     with reverts("WrongHash"):
-        table.contract.filter(1, off_by_one(table.packed), b"", table.anyone)
+        table.filter(measurements=off_by_one(table.packed))
     table.filter()
     assert table.contract.phase() == OPENING
 

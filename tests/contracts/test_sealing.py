@@ -167,3 +167,9 @@ def test_too_small_a_cohort_aborts_the_round(table, present):
     assert transaction.events["RoundAborted"]["reason"] == "too few clients took part"
     assert table.contract.phase() == ABORTED
     assert table.open().events["RoundOpened"]["round"] == 2
+
+
+def test_members_lists_any_set(table, rng):
+    for size in (0, 1, 7, 100, 128):
+        chosen = sorted(rng.permutation(128)[:size].tolist())
+        assert table.members(sum(1 << member for member in chosen)) == chosen

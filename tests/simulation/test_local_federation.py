@@ -157,7 +157,7 @@ def test_the_embedded_chain_stops_when_python_is_killed():
         assert anvil.status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize(("clients", "limit"), [(20, 2_600_000), (100, 30_000_000)])
+@pytest.mark.parametrize(("clients", "limit"), [(20, 2_300_000), (100, 25_000_000)])
 @pytest.mark.parametrize("flippers", [0, 0.3])
 def test_the_gas_of_a_whole_first_round(rng, clients, limit, flippers):
     updates = 0.5 + rng.standard_normal((clients, 300))

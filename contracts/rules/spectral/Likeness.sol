@@ -2,7 +2,7 @@
 pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
-import {Heap} from "../../libraries/Heap.sol";
+import {Ranks} from "../../libraries/Ranks.sol";
 import {Measurements} from "../../libraries/Measurements.sol";
 
 /// @dev The spectral rule's numbers have 14 fractional bits.
@@ -11,7 +11,6 @@ uint256 constant FULL = 1 << BITS;
 
 /// @notice How alike the clients' directions are.
 /// @param cosines Of each pair, with 0 on the diagonal.
-/// @param totals The sums of those rows.
 /// @param shared The squared length of the part of a direction that others share, judged by the
 /// nearest of them. The rest may be noise, added to hide behind.
 /// @param lowShared The (f + 1)th smallest of those. Copying a client raises two, so f copiers can
@@ -22,7 +21,6 @@ uint256 constant FULL = 1 << BITS;
 /// @param packed `cosines`, six to a word: word k of row i is at k·m + i.
 struct Likeness {
     int256[][] cosines;
-    int256[] totals;
     uint256[] shared;
     uint256 typicalShared;
     uint256 lowShared;
@@ -43,8 +41,7 @@ library Likenesses {
         pure
         returns (Likeness memory self)
     {
-        self.cosines = new int256[][](count);
-        self.totals = new int256[](count);
+        self.cosines = _cosines(values, count);
         self.shared = new uint256[](count);
         self.echoes = new uint256[](count);
         self.energy = new uint256[](count);
@@ -52,8 +49,7 @@ library Likenesses {
             self.packed = new uint256[](count * ((count + 5) / 6));
             uint256[] memory inverses = new uint256[](count);
             for (uint256 i = 0; i < count; ++i) {
-                _readCosines(self, values, i);
-                _pack(self, i);
+                _survey(self, i);
                 inverses[i] = (1 << 24) / self.shared[i];
                 _addEchoes(self, inverses, i);
             }
@@ -61,8 +57,8 @@ library Likenesses {
                 self.echoes[i] = FULL + (self.echoes[i] >> (3 * BITS));
             }
         }
-        self.typicalShared = Heap.median(self.shared);
-        self.lowShared = Heap.smallest(self.shared, count - trusted);
+        self.typicalShared = Ranks.median(self.shared);
+        self.lowShared = Ranks.smallest(self.shared, count - trusted);
     }
 
     /// @notice (`cosines` · `mix` + 2^39) >> BITS. No value of `mix` may exceed 1 in size.
@@ -82,8 +78,16 @@ library Likenesses {
             let end := add(lifted, size)
             for { let out := lifted } lt(out, end) { out := add(out, 192) } {
                 let lanes := LANE_MIDDLES
-                for { let at := size } at { at := sub(at, 32) } {
+                // Two rows a step, as the loop costs as much as a product; first any odd one.
+                let at := size
+                if and(at, 32) {
                     lanes := add(lanes, mul(mload(add(words, at)), mload(add(mix, at))))
+                    at := sub(at, 32)
+                }
+                for {} at { at := sub(at, 32) } {
+                    let first := mul(mload(add(words, at)), mload(add(mix, at)))
+                    at := sub(at, 32)
+                    lanes := add(add(first, mul(mload(add(words, at)), mload(add(mix, at)))), lanes)
                 }
                 mstore(add(out, 32), and(shr(14, lanes), 0x3ffffff))
                 mstore(add(out, 64), and(shr(54, lanes), 0x3ffffff))
@@ -97,41 +101,41 @@ library Likenesses {
         }
     }
 
-    function _readCosines(Likeness memory self, bytes calldata values, uint256 i) private pure {
-        uint256[] memory distances = new uint256[](self.totals.length);
-        Measurements.readDistances(values, i, distances);
+    function _cosines(bytes calldata values, uint256 count)
+        private
+        pure
+        returns (int256[][] memory cosines)
+    {
+        cosines = new int256[][](count);
         uint256 divisor = DISTANCE_PER_COSINE;
-        distances[i] = FULL * divisor;
-        int256[] memory row;
-        int256 total;
-        int256 highest;
-        int256 lowest;
-        assembly ("memory-safe") {
-            row := distances
-            for { let at := add(row, shl(5, mload(row))) } gt(at, row) { at := sub(at, 32) } {
-                let cosine := sub(0x4000, div(mload(at), divisor))
-                mstore(at, cosine)
-                total := add(total, cosine)
-                if sgt(cosine, highest) { highest := cosine }
-                if slt(cosine, lowest) { lowest := cosine }
+        for (uint256 i = 0; i < count; ++i) {
+            int256[] memory row = cosines[i] = new int256[](count);
+            bytes calldata distances = Measurements.distancesToEarlier(values, i);
+            assembly ("memory-safe") {
+                // cosines[i][j] = cosines[j][i] = 1 − distances[j] / divisor
+                let column := shl(5, add(i, 1))
+                let beforeFirst := sub(distances.offset, 8)
+                for { let at := shl(5, i) } at { at := sub(at, 32) } {
+                    let distance := shr(192, calldataload(add(beforeFirst, shr(2, at))))
+                    let cosine := sub(0x4000, div(distance, divisor))
+                    mstore(add(row, at), cosine)
+                    mstore(add(mload(add(cosines, at)), column), cosine)
+                }
             }
-        }
-        (self.cosines[i], self.totals[i]) = (row, total);
-        // A client that resembles nobody may still oppose someone.
-        unchecked {
-            self.shared[i] = Math.max(uint256(highest), (3 * uint256(-lowest)) / 10) + 2;
         }
     }
 
-    function _pack(Likeness memory self, uint256 i) private pure {
+    /// @dev In one pass, packs row i and finds its energy and its extremes.
+    function _survey(Likeness memory self, uint256 i) private pure {
         int256[] memory row = self.cosines[i];
         uint256[] memory word = self.packed;
         uint256 energy;
+        int256 highest;
+        int256 lowest;
         assembly ("memory-safe") {
             word := add(word, shl(5, add(i, 1)))
             let size := shl(5, mload(row))
-            let end := add(row, size)
-            for {} lt(row, end) { row := add(row, 192) } {
+            for { let end := add(row, size) } lt(row, end) { row := add(row, 192) } {
                 // From the word's last entry back to its first, shifting each one up.
                 let at := add(row, 192)
                 if gt(at, end) { at := end }
@@ -140,12 +144,22 @@ library Likenesses {
                     let cosine := mload(at)
                     lanes := add(shl(40, lanes), cosine)
                     energy := add(energy, mul(cosine, cosine))
+                    // Unsigned, so one comparison tells that it lies outside the range so far.
+                    if gt(sub(cosine, lowest), sub(highest, lowest)) {
+                        switch sgt(cosine, 0)
+                        case 1 { highest := cosine }
+                        default { lowest := cosine }
+                    }
                 }
                 mstore(word, lanes)
                 word := add(word, size)
             }
         }
         self.energy[i] = energy;
+        // A client that resembles nobody may still oppose someone.
+        unchecked {
+            self.shared[i] = Math.max(uint256(highest), (3 * uint256(-lowest)) / 10) + 2;
+        }
     }
 
     /// @dev Adds (cos² / (shared_i · shared_j))⁴ to both clients, for each j < i that agrees.

@@ -107,8 +107,11 @@ library Peeling {
             for { let at := add(mix, shl(5, mload(mix))) } sub(at, mix) { at := sub(at, 32) } {
                 let value := sub(mload(at), mean)
                 mstore(at, value)
-                if slt(value, 0) { value := sub(0, value) }
-                if gt(value, largest) { largest := value }
+                // One comparison, unsigned, tells whether |value| exceeds `largest`.
+                if gt(add(value, largest), add(largest, largest)) {
+                    largest := value
+                    if slt(value, 0) { largest := sub(0, value) }
+                }
             }
         }
     }

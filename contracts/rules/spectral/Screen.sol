@@ -2,8 +2,8 @@
 pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
-import {Heap} from "../../libraries/Heap.sol";
-import {BITS, FULL, Likeness} from "./Likeness.sol";
+import {Ranks} from "../../libraries/Ranks.sol";
+import {BITS, FULL, Likeness, Likenesses} from "./Likeness.sol";
 
 /// @param agreement 2 plus each client's mean cosine with the rest of the crowd.
 /// @param usual The mean of that in the crowd, and `deviation` its deviation.
@@ -35,7 +35,7 @@ library Screen {
             // Medians first, which the hostile cannot move far; then the crowd's own moments.
             int256[] memory oddness = new int256[](norms.length);
             uint256[] memory everyone = _agreement(likeness, new uint256[](0));
-            _addRoughOddness(oddness, everyone, Heap.median(everyone), trusted, 1);
+            _addRoughOddness(oddness, everyone, Ranks.median(everyone), trusted, 1);
             _addRoughOddness(oddness, sizes, FULL, trusted, 2);
             (oddness,) = _oddness(likeness, sizes, _oddest(oddness, norms.length - trusted));
             uint256[] memory outsiders = _oddest(oddness, norms.length - trusted);
@@ -59,7 +59,7 @@ library Screen {
     /// @dev Each norm on a scale from 0 to 2, with the median at 1.
     function _sizes(uint256[] memory norms) private pure returns (uint256[] memory sizes) {
         unchecked {
-            uint256 median = Heap.median(norms);
+            uint256 median = Ranks.median(norms);
             sizes = new uint256[](norms.length);
             for (uint256 i = 0; i < norms.length; ++i) {
                 uint256 norm = norms[i];
@@ -84,7 +84,7 @@ library Screen {
                 mstore(add(gaps, at), gap)
             }
         }
-        uint256 spread = Heap.smallest(gaps, trusted - 1) + LEAST_DEVIATION;
+        uint256 spread = Ranks.smallest(gaps, trusted - 1) + LEAST_DEVIATION;
         assembly ("memory-safe") {
             // oddness += times · (256 · gaps / spread)
             for { let at := shl(5, mload(gaps)) } at { at := sub(at, 32) } {
@@ -103,10 +103,14 @@ library Screen {
     {
         unchecked {
             uint256[] memory ranking = new uint256[](oddness.length);
-            for (uint256 i = 0; i < oddness.length; ++i) {
-                ranking[i] = (uint256(oddness[i] + 2 ** 64) << 8) | i;
+            assembly ("memory-safe") {
+                // ranking[i] = (oddness[i] + 2^64) << 8 | i
+                for { let at := shl(5, mload(oddness)) } at { at := sub(at, 32) } {
+                    let raised := add(mload(add(oddness, at)), shl(64, 1))
+                    mstore(add(ranking, at), or(shl(8, raised), sub(shr(5, at), 1)))
+                }
             }
-            Heap.moveLargestToEnd(ranking, count);
+            Ranks.moveLargestToEnd(ranking, count);
             clients = new uint256[](count);
             for (uint256 k = 0; k < count; ++k) {
                 clients[k] = uint8(ranking[ranking.length - 1 - k]);
@@ -172,28 +176,24 @@ library Screen {
         returns (uint256[] memory agreement)
     {
         unchecked {
-            int256[] memory totals = likeness.totals;
-            uint256 size = totals.length - outsiders.length;
-            agreement = new uint256[](totals.length);
-            for (uint256 k = 0; k < outsiders.length; ++k) {
-                int256[] memory row = likeness.cosines[outsiders[k]];
-                assembly ("memory-safe") {
-                    // agreement += row
-                    for { let at := shl(5, mload(row)) } at { at := sub(at, 32) } {
-                        let place := add(agreement, at)
-                        mstore(place, add(mload(place), mload(add(row, at))))
-                    }
-                }
-                // A member has size − 1 others in the crowd, and an outsider one more.
-                agreement[outsiders[k]] += 1 << 128;
-            }
+            int256[] memory crowd = new int256[](likeness.shared.length);
+            uint256 size = crowd.length - outsiders.length;
             assembly ("memory-safe") {
-                for { let at := shl(5, mload(totals)) } at { at := sub(at, 32) } {
-                    let place := add(agreement, at)
-                    let outside := sgt(mload(place), shl(127, 1))
-                    let others := add(sub(size, 1), outside)
-                    let sum := sub(mload(add(totals, at)), sub(mload(place), shl(128, outside)))
-                    mstore(place, div(add(sum, shl(15, others)), others))
+                for { let at := add(crowd, shl(5, mload(crowd))) } sub(at, crowd) {} {
+                    mstore(at, 0x4000)
+                    at := sub(at, 32)
+                }
+            }
+            for (uint256 k = 0; k < outsiders.length; ++k) {
+                crowd[outsiders[k]] = 0;
+            }
+            agreement = Likenesses.multiply(likeness, crowd);
+            assembly ("memory-safe") {
+                // The sums come raised by 2^25. A member has one fewer other than an outsider.
+                for { let at := shl(5, mload(crowd)) } at { at := sub(at, 32) } {
+                    let others := sub(size, shr(14, mload(add(crowd, at))))
+                    let sum := sub(mload(add(agreement, at)), 0x2000000)
+                    mstore(add(agreement, at), div(add(sum, shl(15, others)), others))
                 }
             }
         }
