@@ -12,6 +12,7 @@ from blake3 import blake3
 from fl_chain.protocol.messages import check_words
 from fl_chain.sharing.field import CHUNK, P
 from fl_chain.sharing.gram import Gram
+from fl_chain.sharing.lanes import LANES
 from fl_chain.sharing.prg import SPARE_WORDS, Stream, digest
 from fl_chain.sharing.proof import PROJECTIONS, Projector
 from fl_chain.sharing.shamir import Share
@@ -54,9 +55,9 @@ def table() -> list[list[str]]:
         ("deriving a share", rate(share, count), "AES-256, 32 bytes", 4 * aes),
         (
             "projecting it",
-            rate(lambda: Projector(stream).add(words), count),
-            "AES-256, 13 bytes",
-            aes * (PROJECTIONS // 8 + 1) / 8,
+            rate(lambda: Projector(stream, count).add(words), count),
+            "AES-256, 13 bytes for four words",
+            aes * (PROJECTIONS // 8 + 1) / (8 * LANES),
         ),
     ]
     for clients in (20, 100):

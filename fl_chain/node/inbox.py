@@ -55,7 +55,7 @@ class Inbox:
             if held.verified.upload.head() != upload.head():
                 raise Refusal(f"client {upload.client} already sent another upload this round")
             return True
-        verify_head(self.invitation, upload)
+        verify_head(self.invitation, upload, self.dimension)
         return False
 
     def accept(self, upload: Upload) -> None:

@@ -28,11 +28,13 @@ class Holding:
     def projector(self) -> proof.Projector:
         manifest = self.verified.manifest
         stream = challenge(self.verified.context, manifest.vector_hash, manifest.commitments)
-        return proof.Projector(stream)
+        return proof.Projector(stream, self.verified.dimension)
 
     def validity(self, edge: int, projector: proof.Projector) -> Words:
-        bits = np.zeros(proof.PROOF_WORDS, np.uint64)
-        Share(self.verified.upload.masked_proof, edge, self.seeds.proof_streams()).add_next(bits)
+        bits = np.zeros(proof.proof_words(self.verified.dimension), np.uint64)
+        share = Share(self.verified.upload.masked_proof, edge, self.seeds.proof_streams())
+        for span in chunks(bits.size):
+            share.add_next(bits[span])
         key = digest("validity", self.verified.context, self.verified.upload.manifest_hash)
         return proof.validity(projector.shifted(), bits, Stream(key))
 

@@ -91,7 +91,7 @@ def deal(
     )
 
 
-def verify_head(invitation: Invitation, upload: Upload) -> Manifest:
+def verify_head(invitation: Invitation, upload: Upload, dimension: int) -> Manifest:
     """Refuses an upload that its client did not sign for this round and model. Needs no vector."""
     roster, client = invitation.roster, upload.client
     if upload.round != invitation.round:
@@ -108,14 +108,14 @@ def verify_head(invitation: Invitation, upload: Upload) -> Manifest:
         raise Refusal("the update was trained on another model than the committed one")
     if not invitation.opened_at <= manifest.timestamp <= invitation.upload_by:
         raise Refusal("the manifest's time stamp is outside the round")
-    check_words(upload.masked_proof, proof.PROOF_WORDS, "the masked proof")
+    check_words(upload.masked_proof, proof.proof_words(dimension), "the masked proof")
     if digest("masked proof", upload.masked_proof) != manifest.proof_hash:
         raise Refusal("the masked proof does not match the manifest")
     return manifest
 
 
 def verify(invitation: Invitation, upload: Upload, dimension: int) -> Verified:
-    manifest, roster = verify_head(invitation, upload), invitation.roster
+    manifest, roster = verify_head(invitation, upload, dimension), invitation.roster
     check_words(upload.masked_vector, dimension, "the masked vector")
     if digest("masked vector", upload.masked_vector) != manifest.vector_hash:
         raise Refusal("the masked vector does not match the manifest")

@@ -22,8 +22,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def kernel(function: _Function) -> _Function:
-    """Compiles a function on first use, and keeps the machine code on disk."""
-    return cast(_Function, numba.njit(cache=True, nogil=True)(function))
+    """Compiles a function on first use, and keeps the machine code on disk. Its floats must be
+    exact integers, as sums are reordered and fused."""
+    compiler = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+    return cast(_Function, compiler(function))
 
 
 @kernel
@@ -114,6 +116,13 @@ def lift(words: Words) -> Integers:
     signed = words.astype(np.int64)
     signed -= (signed > P // 2) * P
     return signed
+
+
+def aligned_zeros(count: int) -> Words:
+    """Starting on a cache line, so that no vector instruction straddles two."""
+    words = np.zeros(count + 8, np.uint64)
+    start = -words.ctypes.data % 64 // 8
+    return words[start : start + count]
 
 
 def chunks(length: int) -> Iterator[slice]:

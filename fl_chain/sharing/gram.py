@@ -1,55 +1,93 @@
-"""Exact inner products mod p, on floating-point BLAS."""
+"""Exact inner products mod p, in floating point.
+
+A word is three limbs of 21 bits. By Karatsuba's trick, six Gram matrices give all nine products of
+limbs: one for each limb, and one for each sum of two. BLAS is slower at these: they are too narrow.
+"""
+
+from itertools import combinations_with_replacement
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_chain.sharing.field import CHUNK, P, Words, embed, kernel, multiply_add
+from fl_chain.sharing.field import CHUNK, P, Words, aligned_zeros, combine, kernel, multiply_add
 
-_LIMBS = 3
 _LIMB_BITS = 21
-_HALF = 2 ** (_LIMB_BITS - 1)
-# Columns in one BLAS call, so that the limbs are still in the cache when it reads them.
-_BLOCK = 1024
+_LIMB = 2**_LIMB_BITS - 1
+_SHIFTS = (0, _LIMB_BITS, 2 * _LIMB_BITS)
+_PAIRS = tuple(combinations_with_replacement(_SHIFTS, 2))
+# Columns in one pass: 2^9 products of 44 bits fit float64's 53, in whatever order they are added.
+_BLOCK = 512
+# Rows in one tile, whose sixteen sums stay in registers.
+_TILE = 4
+
+Plane = NDArray[np.float64]
+Four = tuple[float, float, float, float]
 
 
 @kernel
-def _split(rows: Words, start: int, limbs: NDArray[np.float64]) -> None:
-    """Cuts each word into signed limbs of at most 2^20 in size, lowest first."""
-    count = rows.shape[0]
-    for row in range(count):
-        words = rows[row, start : start + limbs.shape[1]]
-        low, middle, high = limbs[row], limbs[count + row], limbs[2 * count + row]
+def _cut(rows: Words, start: int, first: int, second: int, plane: Plane) -> None:
+    """From each word of a block, the limb at bit `first`, plus any other at bit `second`."""
+    other = _LIMB if second != first else 0
+    for row in range(len(rows)):
+        words, limbs = rows[row, start : start + plane.shape[1]], plane[row]
         for i in range(words.size):
-            offset = np.int64(words[i]) + _HALF + (_HALF << _LIMB_BITS)
-            low[i] = np.int32(offset & (2 * _HALF - 1)) - np.int32(_HALF)
-            middle[i] = np.int32((offset >> _LIMB_BITS) & (2 * _HALF - 1)) - np.int32(_HALF)
-            high[i] = np.int32(offset >> 2 * _LIMB_BITS)
+            word = np.int64(words[i])
+            limbs[i] = np.int32(((word >> first) & _LIMB) + ((word >> second) & other))
+
+
+@kernel
+def _plus(sums: Four, a: float, b: Four) -> Four:
+    return sums[0] + a * b[0], sums[1] + a * b[1], sums[2] + a * b[2], sums[3] + a * b[3]
+
+
+@kernel
+def _add_tile(left: Plane, right: Plane, width: int, tile: Words) -> None:
+    s0 = s1 = s2 = s3 = (0.0, 0.0, 0.0, 0.0)
+    for k in range(width):
+        b = right[0, k], right[1, k], right[2, k], right[3, k]
+        s0, s1 = _plus(s0, left[0, k], b), _plus(s1, left[1, k], b)
+        s2, s3 = _plus(s2, left[2, k], b), _plus(s3, left[3, k], b)
+    for i, sums in enumerate((s0, s1, s2, s3)):
+        for j, total in enumerate(sums):
+            tile[i, j] += np.uint64(np.int64(total))
+
+
+@kernel
+def _add_products(rows: Words, plane: Plane, products: Words) -> None:
+    """Fills the tiles on and below the diagonal."""
+    for start in range(0, rows.shape[1], _BLOCK):
+        width = min(_BLOCK, rows.shape[1] - start)
+        for pair, (first, second) in enumerate(_PAIRS):
+            _cut(rows, start, first, second, plane)
+            for i in range(0, len(plane), _TILE):
+                for j in range(0, i + 1, _TILE):
+                    _add_tile(plane[i:], plane[j:], width, products[pair, i:, j:])
+
+
+def _factor(first: int, second: int) -> int:
+    """The Gram matrix of a sum of two limbs holds each limb's own as well."""
+    if first != second:
+        return 1 << first + second
+    return (1 << 2 * first) - sum(1 << first + shift for shift in _SHIFTS if shift != first)
 
 
 class Gram:
     """The inner products of `count` vectors that arrive a chunk at a time."""
 
     def __init__(self, count: int) -> None:
-        self._count = count
-        self._limbs = np.empty(_LIMBS * count * _BLOCK)
-        self._products = np.zeros((_LIMBS * count) ** 2, np.uint64)
+        self._count, height = count, count + -count % _TILE
+        self._plane = aligned_zeros(height * _BLOCK).view(np.float64).reshape(height, _BLOCK)
+        self._products = np.zeros((len(_PAIRS), height, height), np.uint64)
 
     def add(self, rows: Words) -> None:
-        """Takes the next columns: 2^13 products of two limbs still fit float64's 53 bits."""
-        width, height = rows.shape[1], _LIMBS * self._count
-        if rows.shape[0] != self._count or width > CHUNK:
+        """Takes the next columns: 2^13 products of 44 bits stay below p."""
+        if rows.shape[0] != self._count or rows.shape[1] > CHUNK:
             raise ValueError(f"expected {self._count} rows of at most {CHUNK}, not {rows.shape}")
-        products = np.zeros((height, height))
-        for start in range(0, width, _BLOCK):
-            limbs = self._limbs[: height * min(_BLOCK, width - start)].reshape(height, -1)
-            _split(rows, start, limbs)
-            products += limbs @ limbs.T
-        multiply_add(self._products, 1, embed(products.ravel().astype(np.int64)))
+        products = np.zeros_like(self._products)
+        _add_products(np.ascontiguousarray(rows), self._plane, products)
+        multiply_add(self._products.reshape(-1), 1, products.reshape(-1))
 
     def matrix(self) -> Words:
-        count = self._count
-        by_limb = self._products.reshape(_LIMBS, count, _LIMBS, count)
-        total = np.zeros(count * count, np.uint64)
-        for a, b in np.ndindex(_LIMBS, _LIMBS):
-            multiply_add(total, pow(2, _LIMB_BITS * (a + b), P), by_limb[a, :, b].ravel())
-        return total.reshape(count, count)
+        tables = [table[: self._count, : self._count].flatten() for table in self._products]
+        lower = combine([_factor(*pair) % P for pair in _PAIRS], tables).reshape(self._count, -1)
+        return np.tril(lower) + np.tril(lower, -1).T

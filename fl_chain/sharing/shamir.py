@@ -58,7 +58,7 @@ def _add_streams(total: Words, first: Words, weight: int, terms: list[tuple[int,
 
 def mask(secret: Words, streams: Iterable[Stream]) -> Words:
     """y, from x."""
-    masked, terms = np.zeros_like(secret), [(1, stream) for stream in streams]
+    masked, terms = np.zeros(secret.size, np.uint64), [(1, stream) for stream in streams]
     for span in chunks(secret.size):
         _add_streams(masked[span], secret[span], 1, terms)
     return masked

@@ -10,6 +10,7 @@ from fl_chain.protocol.encoding import DEFAULT_MAX_NORM, UNIT, encode
 from fl_chain.protocol.messages import write_words
 from fl_chain.sharing.field import CHUNK
 from fl_chain.sharing.prg import digest
+from fl_chain.sharing.proof import LONG
 from tests.plain import P
 from tests.promises.checks import assert_exact
 from tests.promises.hostile import Cheat, LyingEdge, WrongSeeds, resign, turn, with_manifest
@@ -216,3 +217,15 @@ def test_a_norm_out_of_range_is_neither_recorded_nor_held(federation, updates, n
     assert set(cheat.refusals.values()) == {"the declared norm is out of range"}
     assert [skip["reason"] for skip in result.log.args("ManifestSkipped")] == ["norm out of range"]
     assert result.absent == [4]
+
+
+def test_a_long_vector_is_exact_and_cannot_wrap_around_between_its_lanes(rng):
+    updates = rng.standard_normal((4, LONG + 2))
+    updates[:, :4] = 0
+    direction = encode(updates[3]).direction
+    direction[:4] = [2**30, -(2**30)] * 2  # their squares sum to 2
+    with LocalFederation(4) as federation:
+        turn(federation.clients[3], Cheat, direction=direction)
+        result = federation.aggregate(list(updates))
+        assert result.reasons == {3: "wrap-around proof failed"}
+        assert_exact(federation, result, updates)

@@ -60,17 +60,17 @@ def test_digests_differ_by_label_and_by_where_parts_are_cut():
 
 
 @pytest.mark.parametrize("width", [1, 1023, 1025, CHUNK + 7])
-def test_gram_is_exact(rng, width):
-    rows = elements(rng, 4, width)
-    gram = Gram(4)
+@pytest.mark.parametrize("count", [1, 4, 9])
+def test_gram_is_exact(rng, width, count):
+    rows = elements(rng, count, width)
+    gram = Gram(count)
     for span in field.chunks(width):
         gram.add(rows[:, span].copy())
     assert gram.matrix().tolist() == (as_integers(rows) @ as_integers(rows).T % P).tolist()
 
 
 def test_gram_is_exact_when_every_limb_is_at_its_largest():
-    lowest, highest = 2**20 + (2**20 - 1 << 21), 2**20 - 1 + (2**20 - 1 << 21)
-    values = [lowest, highest, lowest + (2**19 - 1 << 42), P - 1]
+    values = [2**42 - 1, 2**42 - 2, P - 2**21, P - 1]
     gram = Gram(4)
     for _ in range(3):
         gram.add(np.repeat(np.array(values, np.uint64)[:, None], CHUNK, axis=1))
@@ -121,40 +121,50 @@ def test_agreement_is_found_wherever_the_liars_stand_and_never_with_too_few(rng)
         assert shamir.find_agreement(shares, 2, 2) is None
 
 
-def test_projections_are_those_of_vectors_of_minus_one_zero_and_one(rng):
-    key, secret = rng.bytes(32), elements(rng, CHUNK + 5)
-    choices = Stream(key).read(13 * secret.size).reshape(-1, 13)
+@pytest.mark.parametrize(("length", "lanes"), [(CHUNK + 5, 1), (proof.LONG + 5, 4)])
+def test_projections_are_those_of_vectors_of_minus_one_zero_and_one(rng, length, lanes):
+    key, secret = rng.bytes(32), elements(rng, length)
+    choices = Stream(key).read(13 * -(-length // lanes)).reshape(-1, 13)
     subsets = np.unpackbits(choices, axis=1, bitorder="little").astype(np.int64)
     vectors = subsets[:, 1:101] - subsets[:, :1]
     assert [(vectors == v).mean() for v in (-1, 0, 1)] == pytest.approx([0.25, 0.5, 0.25], abs=0.02)
 
-    projector = proof.Projector(Stream(key))
-    projector.add(secret[:3])
-    projector.add(secret[3:])
-    expected = (as_integers(secret) @ as_integers(vectors) + 2**27) % P
-    assert projector.shifted().tolist() == expected.tolist()
+    projector = proof.Projector(Stream(key), length)
+    projector.add(secret[:12])
+    projector.add(secret[12:])
+    expected = []
+    for lane in (secret[k::lanes].astype(np.int64) for k in range(lanes)):
+        high, low = (as_integers(half @ vectors[: lane.size]) for half in np.divmod(lane, 2**31))
+        expected += ((high * 2**31 + low + 2**26) % P).tolist()
+    assert projector.shifted().tolist() == expected
 
 
 def validity(secret, key, change=lambda bits: None):
     bits = proof.prove(secret, Stream(key))
     change(bits)
-    projector = proof.Projector(Stream(key))
+    projector = proof.Projector(Stream(key), secret.size)
     projector.add(secret)
     return proof.validity(projector.shifted(), bits, Stream(digest("coefficients", key)))
 
 
+@pytest.fixture(params=[0, proof.LONG, proof.LONG + 3], ids=["short", "long", "ragged"])
+def zeros(request):
+    """To put in front: with them, the vector is proved in lanes."""
+    return [0] * request.param
+
+
 @pytest.mark.parametrize("vector", [[2**23], [-(2**23)], [2**16] * 2**14, [-1, 0, 1]])
-def test_a_vector_within_the_bound_has_a_proof(rng, vector):
-    assert not validity(field.embed(np.array(vector)), rng.bytes(32)).any()
+def test_a_vector_within_the_bound_has_a_proof(rng, zeros, vector):
+    assert not validity(field.embed(np.array(zeros + vector)), rng.bytes(32)).any()
 
 
 @pytest.mark.parametrize(
     "vector",
-    [[2**31], [P // 2 + 1] * 4, [2**31, P - 2**31], [2**24] * 2**13],
-    ids=["squares to 2", "halves", "cancelling", "small coordinates whose squares sum to 1"],
+    [[2**31], [P // 2 + 1] * 4, [2**31, P - 2**31], [2**24] * 2**13, [2**30, P - 2**30] * 2],
+    ids=["squares to 2", "halves", "cancelling", "many small", "cancelling across lanes"],
 )
-def test_a_vector_whose_norm_wraps_around_has_none(rng, vector):
-    assert validity(np.array(vector, np.uint64), rng.bytes(32)).all()
+def test_a_vector_whose_norm_wraps_around_has_none(rng, zeros, vector):
+    assert validity(np.array(zeros + vector, np.uint64), rng.bytes(32)).all()
 
 
 def test_non_bits_that_spell_the_right_projection_are_caught(rng):
