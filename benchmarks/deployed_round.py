@@ -26,7 +26,7 @@ from fl_chain.chain.node import Node
 from fl_chain.deployment.federation_file import FederationFile
 from fl_chain.deployment.keys import PASSPHRASE_VARIABLE, create_key
 from fl_chain.deployment.members import card_of
-from fl_chain.deployment.party import Party, Reader
+from fl_chain.deployment.party import Party
 from fl_chain.node.client import Client
 
 COMMAND, FILE = Path(sys.executable).with_name("fl-chain"), Path("federation.toml")
@@ -48,8 +48,7 @@ def write_federation(node: Node, clients: list[str], parameters: int) -> None:
     FILE.write_text(tomlkit.dumps({**table, "chain": {"rpc": node.url}, **members}))
 
 
-def upload(name: str, rng: np.random.Generator) -> None:
-    party = Party(FederationFile.load(FILE), key=Path(name))
+def upload(party: Party, rng: np.random.Generator) -> None:
     with party.transport(Path("spool"), lambda _: 3600) as link:
         client = Client(party.identity, party.contract, link)
         client.submit(rng.standard_normal(client.fetch_model().dimension, dtype=np.float32))
@@ -73,13 +72,16 @@ def measure(count: int, parameters: int, stack: ExitStack) -> dict[str, float]:
         time.sleep(0.2)
     publish = [COMMAND, "owner", "publish", FILE, "--key", "owner"]
     subprocess.run(list(map(str, publish)), stdout=sys.stderr, check=True)
-    contract = Reader(FederationFile.load(FILE)).contract
+    parties = [Party(FederationFile.load(FILE), key=Path(name)) for name in clients]
+    for party in parties:
+        party.join()  # unlocks its key
+    contract = parties[0].contract
     while not contract.status().phase.running:
         time.sleep(0.2)
 
     before, start = [sum(edge.cpu_times()[:2]) for edge in edges], time.perf_counter()
-    for name in clients:
-        upload(name, rng)
+    for party in parties:
+        upload(party, rng)
     uploaded = time.perf_counter()
     while (status := contract.status()).phase.running:
         time.sleep(0.2)
