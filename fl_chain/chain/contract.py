@@ -17,6 +17,8 @@ from fl_chain.protocol.messages import Upload
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address, Roster
 
+_STATUS_TRIES = 5
+
 
 @dataclass(frozen=True)
 class Agreement:
@@ -69,16 +71,17 @@ class FederationContract(Deployed):
         return int(self._call("modelBytes")[0])
 
     def status(self, block: int | None = None) -> Status:
-        values = self._call("status", block=block)[0]
-        _, _, block, *_, seats, _, _, (_, seating, *_) = values
-        roster = self._rosters.get(seats)
-        if roster is None:
-            roster = self.registry.seated(self.address, seating, block)
-            # Or a reorganisation has come between the two calls.
-            if self._call("status", block=block)[0] != values:
-                raise ChainError("the chain changed while its roster was read")
-            self._rosters = {**dict(list(self._rosters.items())[-3:]), seats: roster}
-        return Status.decode(values, roster)
+        for _ in range(_STATUS_TRIES):
+            values = self._call("status", block=block)[0]
+            _, _, seen, *_, seats, _, _, (_, seating, *_) = values
+            if roster := self._rosters.get(seats):
+                return Status.decode(values, roster)
+            roster = self.registry.seated(self.address, seating, seen)
+            # A reorganisation may come between the calls, and a node may answer while it mines.
+            if self._call("status", block=seen)[0] == values:
+                self._rosters = {**dict(list(self._rosters.items())[-3:]), seats: roster}
+                return Status.decode(values, roster)
+        raise ChainError("the chain changed while its roster was read")
 
     def confirmed(self, status: Status, confirmations: int) -> Status | None:
         """The status that many blocks earlier; None if that is before the deployment."""

@@ -152,3 +152,22 @@ def test_logs_come_in_pages_and_a_revert_costs_nothing(rng):
         with pytest.raises(Reverted, match=r"refused advance: NothingOverdue\(6\)"):
             FederationContract(LiveNode(federation.node.url), address).advance(edge, 1)
         assert federation.node.nonce(edge.address) == nonce
+
+
+def test_a_status_that_was_answered_while_a_block_was_mined_is_read_again(rng):
+    def early(method, params, ask):
+        """The first answer has the newest state, under the number of the block before."""
+        answer = ask()
+        if method == "eth_call" and not calls:
+            calls.append(params)
+            start = 2 + 2 * 64
+            block = int(answer[start : start + 64], 16)
+            return f"{answer[:start]}{block - 1:064x}{answer[start + 64 :]}"
+        return answer
+
+    calls = []
+    with LocalFederation(clients=3) as federation:
+        federation.aggregate(rng.normal(size=(3, 10)))
+        with bent(federation.node.url, early) as url:
+            status = FederationContract(Node(url), federation.contract.address).status()
+        assert (status, len(calls)) == (federation.contract.status(), 1)
