@@ -3,21 +3,21 @@ BIN := .venv/bin
 # pip compiles nothing, as few modules are ever used; those must keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-contracts test-programs lint chaos bench artifacts setup
+.PHONY: run test test-contracts test-programs lint chaos bench artifacts setup install
 
 run: setup
 	$(BIN)/brownie run scripts/round.py
 
 # Side by side, with a thread each: torch's threads spin when they must share a core.
-test: setup
+test: install
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-contracts test-programs
 
 test-contracts: lint
-	$(BIN)/brownie test tests/contracts tests/simulation
+	$(BIN)/brownie test tests/contracts tests/simulation tests/explorer
 	$(BIN)/brownie test tests/contracts --network ganache
 
-test-programs: setup
-	$(BIN)/pytest -p no:pytest-brownie --ignore tests/contracts --ignore tests/simulation
+test-programs: install
+	$(BIN)/pytest -p no:pytest-brownie --ignore tests/contracts --ignore tests/simulation --ignore tests/explorer
 
 chaos: setup
 	$(BIN)/python -m tests.deployment.chaos $(or $(FAULTS),200) $(or $(SEED),0)
@@ -35,7 +35,9 @@ bench: setup .venv-peers/installed
 artifacts: setup
 	$(BIN)/python tools/artifacts.py
 
-setup: .venv/compiled .venv/warm
+setup: install .venv/compiled
+
+install: .venv/warm node_modules/installed
 
 .venv/compiled: .venv/installed node_modules/installed
 	$(BIN)/brownie compile

@@ -1,4 +1,7 @@
+import copy
+
 import brownie
+import numpy as np
 import pytest
 from brownie.exceptions import decode_typed_error
 from web3.middleware import Web3Middleware
@@ -33,7 +36,18 @@ def _send_carefully():
     brownie.web3.middleware_onion.remove(CarefulSender)
 
 
+@pytest.fixture(scope="module")
+def deployed():
+    """Once for a module, as deploying takes longer than most tests."""
+    table = Table(np.random.default_rng(0), brownie.MultiKrum)
+    brownie.chain.snapshot()
+    return table
+
+
 @pytest.fixture
-def table(rng):
+def table(deployed, rng):
     """Six clients with f = 1, and five edges with t = e = 1."""
-    return Table(rng, brownie.MultiKrum)
+    brownie.chain.revert()
+    table = copy.copy(deployed)
+    table.start(rng)
+    return table

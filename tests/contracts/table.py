@@ -52,15 +52,19 @@ def skip(seconds):
 
 class Table:
     def __init__(self, rng, rule, clients=6, edges=5, t=1, e=1, f=1, sizes=None):
-        self.rng, self.t, self.e = rng, t, e
+        self.t, self.e = t, e
         accounts = brownie.accounts
         self.owner, self.edges, self.stranger = accounts[0], accounts[1 : edges + 1], accounts[9]
         self.clients = [Account.create() for _ in range(clients)]
         self.rule = rule.deploy({"from": self.owner})
         enrolled = [(i, c.address, sizes[i] if sizes else 1) for i, c in enumerate(self.clients)]
         self.contract, self.roster = deploy(self.rule, amendment(self.edges, enrolled, f=f), t, e)
-        self.directions = plain.unit_directions(rng, clients)
-        self.norms = [ONE] * clients
+        self.start(rng)
+
+    def start(self, rng):
+        self.rng, self.clients = rng, list(self.clients)
+        self.directions = plain.unit_directions(rng, len(self.clients))
+        self.norms = [ONE] * len(self.clients)
         self.measurements = plain.measurements_of(self.directions)
         self.number = 0
 

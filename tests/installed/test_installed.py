@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distribution
 
 import pytest
 
@@ -24,7 +25,7 @@ def call(*command, cwd):
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """An empty environment, and a repository of the checkout's files as they are now."""
+    """An environment with torch alone, and a repository of the checkout's files as they are now."""
     home = tmp_path_factory.mktemp("home")
     listed = call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     for name in listed.splitlines():
@@ -43,24 +44,18 @@ def home(tmp_path_factory):
     for arguments in (["init"], ["add", "."], ["commit", "--message", "copy"]):
         call(*git, *arguments, cwd=home / "repository")
     call(sys.executable, "-m", "venv", "env", cwd=home)
-    # Only this exact version of torch is sure to be a small build, without CUDA.
-    pins = (ROOT / "constraints.txt").read_text().splitlines()
-    (home / "pins.txt").write_text(next(pin for pin in pins if pin.startswith("torch==")))
+    # Installing torch again would take longer than all the rest.
+    (packages,) = home.glob("env/lib/*/site-packages")
+    torch = distribution("torch")
+    for name in {file.parts[0] for file in torch.files} - {".."}:
+        (packages / name).symlink_to(torch.locate_file(name))
     yield home
     shutil.rmtree(home)
 
 
 def install(home, *requirements):
     call("env/bin/pip", "uninstall", "--yes", "fl-chain", cwd=home)
-    call(
-        "env/bin/pip",
-        "install",
-        "--no-compile",
-        "--constraint",
-        "pins.txt",
-        *requirements,
-        cwd=home,
-    )
+    call("env/bin/pip", "install", "--no-compile", *requirements, cwd=home)
 
 
 def accuracy(home, out, *arguments):

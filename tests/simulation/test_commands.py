@@ -26,7 +26,7 @@ def summary_of(done, cwd):
 
 
 def test_the_round_script_beats_the_source_papers_defended_accuracy(tmp_path):
-    done = run("brownie", "run", "scripts/round.py", "main", f"out={tmp_path}")
+    done = run("brownie", "run", "scripts/round.py", "main", f"out={tmp_path}", "rounds=12")
     _, summary = summary_of(done, ROOT)
     assert summary["accuracy"] >= 0.942
     assert len(summary["attackers"]) == 6

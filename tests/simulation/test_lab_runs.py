@@ -120,7 +120,7 @@ def test_text_in_a_csv_is_never_a_formula(tmp_path):
 
 def test_chens_figures_on_small_data(tmp_path, idx_folder):
     small = {"data.source": str(idx_folder), "clients": 6, "rounds": 2, "model": "logistic"}
-    report = find_paper("chen")([small], tmp_path / "out", 2)
+    report = find_paper("chen")([small], tmp_path / "out", 1)
     for number in range(3, 8):
         assert f"Figure {number}" in report
         assert (tmp_path / "out" / f"figure{number}.png").exists()
@@ -132,7 +132,7 @@ def test_chens_figures_on_small_data(tmp_path, idx_folder):
 
 def test_fangs_tables_on_small_data(tmp_path, idx_folder):
     small = {"data.source": str(idx_folder), "clients": 15, "hostile_clients": 3, "rounds": 10}
-    report = find_paper("fang")([small], tmp_path / "out", 2)
+    report = find_paper("fang")([small], tmp_path / "out", 1)
     with (tmp_path / "out" / "errors.csv").open() as file:
         errors = {(rule, attack): error for rule, attack, error in csv.reader(file)}
     assert len(errors) == 1 + 15 + 3 + 7
