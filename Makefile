@@ -12,17 +12,17 @@ run: setup
 test: install
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-contracts test-programs
 
-test-contracts: lint
+test-contracts: setup
 	$(BIN)/brownie test tests/contracts tests/simulation tests/explorer
 	$(BIN)/brownie test tests/contracts --network ganache
 
-test-programs: install
+test-programs: lint
 	$(BIN)/pytest -p no:pytest-brownie --ignore tests/contracts --ignore tests/simulation --ignore tests/explorer
 
 chaos: setup
 	$(BIN)/python -m tests.deployment.chaos $(or $(FAULTS),200) $(or $(SEED),0)
 
-lint: setup
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
