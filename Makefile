@@ -12,12 +12,16 @@ run: setup
 test: install
 	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-contracts test-programs
 
+# These folders take about as long as all the others.
+FIRST_LANE := tests/contracts tests/simulation tests/explorer tests/watermark
+
 test-contracts: setup
-	$(BIN)/brownie test tests/contracts tests/simulation tests/explorer
-	$(BIN)/brownie test tests/contracts --network ganache
+	$(BIN)/brownie test $(FIRST_LANE)
+	$(BIN)/brownie test tests/contracts/test_committing.py tests/contracts/test_libraries.py \
+		tests/contracts/test_resolving.py --network ganache
 
 test-programs: lint
-	$(BIN)/pytest -p no:pytest-brownie --ignore tests/contracts --ignore tests/simulation --ignore tests/explorer
+	$(BIN)/pytest -p no:pytest-brownie $(addprefix --ignore=,$(FIRST_LANE))
 
 chaos: setup
 	$(BIN)/python -m tests.deployment.chaos $(or $(FAULTS),200) $(or $(SEED),0)
