@@ -49,12 +49,12 @@ def test_the_consortium_example_reaches_the_simulations_model(tmp_path):
 
 
 def test_a_short_chaos_run_finds_nothing_wrong(tmp_path, capsys):
-    assert chaos.run(10, 1, tmp_path) == []
+    assert chaos.run(16, 1, tmp_path) == []
     assert re.fullmatch(r"1\d faults, 0 wrong", capsys.readouterr().out.splitlines()[-1])
 
 
 def test_an_edges_disk_and_open_files_stay_flat_and_a_stop_deletes_the_seeds(tmp_path):
-    early, late = soak.run(8, tmp_path)
+    early, late = soak.run(14, tmp_path)
     assert late.files <= early.files + 8  # the uploads of the round under way
     assert late.descriptors <= early.descriptors + 12
     assert not list(tmp_path.glob("edge*.state/*/uploads/*"))
