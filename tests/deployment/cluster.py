@@ -104,7 +104,11 @@ class Cluster:
         else:
             fund(self.node, identity.address)
         if name.startswith("edge"):
-            self.ports[name] = free_port()
+            # Bound but not listening, so that the edge can take the port and no line can.
+            held = self._stack.enter_context(socket.socket())
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            held.bind(("127.0.0.1", 0))
+            self.ports[name] = held.getsockname()[1]
             url = f"https://127.0.0.1:{self.ports[name]}"
         card = card_of(identity, name, url)
         (self.folder / f"{name}.card.toml").write_text(tomlkit.dumps(card))
