@@ -70,8 +70,8 @@ def measure(count: int, parameters: int, stack: ExitStack) -> dict[str, float]:
         stack.callback(edge.kill)
     while not all(any(c.status == "LISTEN" for c in edge.connections()) for edge in edges):
         time.sleep(0.2)
-    publish = [COMMAND, "owner", "publish", FILE, "--key", "owner"]
-    subprocess.run(list(map(str, publish)), stdout=sys.stderr, check=True)
+    publish: list[str | Path] = [COMMAND, "owner", "publish", FILE, "--key", "owner"]
+    subprocess.run(publish, stdout=sys.stderr, check=True)
     parties = [Party(FederationFile.load(FILE), key=Path(name)) for name in clients]
     for party in parties:
         party.join()  # unlocks its key

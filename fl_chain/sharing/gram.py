@@ -9,7 +9,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_chain.sharing.field import CHUNK, P, Words, aligned_zeros, combine, kernel, multiply_add
+from fl_chain.sharing.field import CHUNK, Words, aligned_zeros, combine, kernel, multiply_add
 
 _LIMB_BITS = 21
 _LIMB = 2**_LIMB_BITS - 1
@@ -89,5 +89,5 @@ class Gram:
 
     def matrix(self) -> Words:
         tables = [table[: self._count, : self._count].flatten() for table in self._products]
-        lower = combine([_factor(*pair) % P for pair in _PAIRS], tables).reshape(self._count, -1)
+        lower = combine([_factor(*pair) for pair in _PAIRS], tables).reshape(self._count, -1)
         return np.tril(lower) + np.tril(lower, -1).T
