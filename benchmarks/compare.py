@@ -14,8 +14,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from fl_chain.papers.timings import FLOWER_SCRIPT
-from fl_chain.simulation.charts import markdown
+from fl_chain.experiments.charts import markdown
+from fl_chain.experiments.papers.timings import FLOWER_SCRIPT
 
 REPEATS = 3
 SIZES = ["20x1000", "20x100000", "50x100000", "100x100000", "20x1000000", "20x100000x2"]

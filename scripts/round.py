@@ -12,8 +12,8 @@ from brownie.network.web3 import web3
 from web3 import HTTPProvider
 
 from fl_chain.cli.common import one_line_errors
-from fl_chain.simulation.run_paths import fresh_path
-from fl_chain.simulation.settings import Settings
+from fl_chain.runs import fresh_path
+from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.training_run import Options, simulate_from
 
 BUILD = Path(__file__).parent.parent / "build" / "contracts"
@@ -24,6 +24,6 @@ def main(*arguments: str) -> None:
     assignments = [a for a in arguments if not a.startswith("out=")]
     rpc = cast(HTTPProvider, web3.provider).endpoint_uri
     with one_line_errors():
-        settings = Settings.load(None, ["attack.name=label-flip", *assignments])
+        settings = SimulationSettings.load(None, ["attack.name=label-flip", *assignments])
         out = folders[-1] if folders else fresh_path()
         simulate_from(settings, Options(out, rpc=rpc, artifacts=BUILD))

@@ -27,10 +27,10 @@ from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.messages import Receipt, Upload
 from fl_chain.protocol.model import Layout, Model
 from fl_chain.protocol.upload import verify
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.watermark.claim import Claim
 from fl_chain.watermark.key import Key
-from fl_chain.watermark.key_file import Owned, load_key, save_key
+from fl_chain.watermark.key_file import OwnedKey, load_key, save_key
 from tests.deployment.cluster import write_key
 from tests.learning.toys import train
 from tests.protocol.parties import Parties
@@ -135,7 +135,7 @@ def test_data_files(rng, tmp_path, idx_folder):
 
 def test_settings_and_keys(rng, tmp_path, monkeypatch):
     settings = shutil.copy(ROOT / "examples/tabular/run.toml", tmp_path / "run.toml")
-    survives_as_file(rng, settings, lambda path: Settings.load(path, []))
+    survives_as_file(rng, settings, lambda path: SimulationSettings.load(path, []))
     (schema := tmp_path / "schema.json").write_text(
         Schema(label="y", classes=["a", "b"], features=[{"name": "x"}]).dumps()
     )
@@ -153,7 +153,7 @@ def test_settings_and_keys(rng, tmp_path, monkeypatch):
     write_key(keystore := tmp_path / "key.json", Identity())
     survives_as_file(rng, keystore, lambda path: load_keystore(path, None))
     key = Key(bytes(20), (4,), 2, 3)
-    save_key(mark := tmp_path / "mark.json", Owned(key, 0))
+    save_key(mark := tmp_path / "mark.json", OwnedKey(key, 0))
     survives_as_file(rng, mark, lambda path: load_key(path).key.root)
     (claim := tmp_path / "claim.json").write_text(
         Claim(0, Binding(1, bytes(32)), 0, key.inputs, key.salts, [[]] * 3).dumps()

@@ -1,43 +1,62 @@
-"""A folder imports only from those above it."""
+"""The layout of docs/development.md: which folder may import which."""
 
 import ast
+import subprocess
+import sys
+
+import pytest
 
 from tools.artifacts import ROOT
 
+# A folder imports only from those before it.
 LAYERS = [
-    "errors",
-    "assets",
-    "sharing",
-    "files",
-    "protocol",
-    "chain",
-    "learning",
-    "watermark",
-    "node",
+    *("errors", "assets", "sharing", "files", "keystore", "runs", "protocol", "chain", "config"),
+    *("learning", "watermark", "training", "node", "network", "deployment", "explorer"),
+    *("lab", "simulation", "experiments", "cli"),
 ]
-LAYERS += ["network", "lab", "simulation", "deployment", "explorer", "papers", "cli"]
-WITHOUT_TORCH = [*LAYERS[: LAYERS.index("learning")], "node", "network"]
+TRAINING = {"learning", "watermark", "training", "torch"}
+# Beyond that, these must not import those.
+FORBIDDEN = {
+    **dict.fromkeys(LAYERS[: LAYERS.index("learning")], TRAINING),
+    **dict.fromkeys(["node", "network", "explorer"], TRAINING),
+    "lab": {"node", "network", "deployment", "explorer"},
+    "simulation": {"network", "deployment", "explorer"},
+    "protocol": {*TRAINING, "files", "keystore", "runs", "assets"},
+}
 
 
 def imports():
+    """Each import as its file, that file's layer, and the layer or the package that it names."""
     for path in sorted((ROOT / "fl_chain").rglob("*.py")):
         layer = path.relative_to(ROOT / "fl_chain").with_suffix("").parts[0]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom) and layer != "__init__":
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((path, layer, (prefix + name.name).split(".")) for name in node.names)
+                for name in node.names:
+                    yield path, layer, (prefix + name.name).removeprefix("fl_chain.").split(".")[0]
+
+
+def test_every_folder_has_its_place():
+    found = {path.stem for path in (ROOT / "fl_chain").glob("[a-z]*")} - {"py"}
+    assert found == set(LAYERS)
 
 
 def test_no_import_runs_the_wrong_way():
     wrong = [
-        f"{path} imports {name[1]}"
+        f"{path} imports {name}"
         for path, layer, name in imports()
-        if name[0] == "fl_chain" and LAYERS.index(name[1]) > LAYERS.index(layer)
+        if name in LAYERS[LAYERS.index(layer) + 1 :] or name in FORBIDDEN.get(layer, ())
     ]
     assert wrong == []
 
 
-def test_an_edge_needs_no_torch():
-    heavy = (["torch"], ["fl_chain", "learning"], ["fl_chain", "watermark"])
-    lean = ((path, name) for path, layer, name in imports() if layer in WITHOUT_TORCH)
-    assert [path for path, name in lean if name[:1] in heavy or name[:2] in heavy] == []
+@pytest.mark.parametrize(
+    ("program", "unwanted"),
+    [("edge_service", {"lab", "simulation", *TRAINING}), ("client_service", {"lab", "simulation"})],
+)
+def test_a_party_loads_only_what_it_needs(program, unwanted):
+    code = f"import sys, fl_chain.cli, fl_chain.deployment.{program}; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    loaded = {name.removeprefix("fl_chain.").split(".")[0] for name in modules}
+    assert "node" in loaded
+    assert loaded & unwanted == set()

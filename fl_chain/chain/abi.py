@@ -61,6 +61,9 @@ class Artifact:
         self._by_name = {entry.name: entry for entry in entries}
         self._by_selector = {entry.topic[:4]: entry for entry in entries}
 
+    def has(self, name: str) -> bool:
+        return name in self._by_name
+
     def encode_deployment(self, *args: object) -> bytes:
         types = self._by_name["constructor"].inputs if args else []
         return self._bytecode + codec.encode(types, args)

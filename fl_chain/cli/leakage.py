@@ -25,11 +25,11 @@ Positive = Annotated[float, typer.Argument(min=1e-30, max=1e30)]
 
 def _spectrum(file: "Path | None", assignments: list[str] | None, listed: str | None) -> "Spectrum":
     from fl_chain.learning.leakage.bounds import Spectrum
-    from fl_chain.simulation.settings import Settings
+    from fl_chain.simulation.settings import SimulationSettings
 
-    settings = Settings.load(file, assignments or [])
+    settings = SimulationSettings.load(file, assignments or [])
     if listed is None:
-        from fl_chain.simulation.comparison import first_spectrum
+        from fl_chain.experiments.leakage_comparison import first_spectrum
 
         return first_spectrum(settings)
     try:
@@ -106,12 +106,12 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """DP-SGD, large batches and compression in the same unit: nats a step, for a whole batch."""
-    from fl_chain.simulation import charts
-    from fl_chain.simulation.comparison import compare_defences
-    from fl_chain.simulation.settings import Settings
+    from fl_chain.experiments import charts
+    from fl_chain.experiments.leakage_comparison import compare_defences
+    from fl_chain.simulation.settings import SimulationSettings
 
     found = compare_defences(
-        Settings.load(settings_file, assignments or []), noise_multiplier, keep
+        SimulationSettings.load(settings_file, assignments or []), noise_multiplier, keep
     )
     rows: list[list[Any]] = [[defence, f"{nats:.4g}"] for defence, nats in found.items()]
     print(
@@ -134,16 +134,16 @@ def attack(
     as_json: AsJson = False,
 ) -> None:
     """Reconstruct examples from one client's update and from the opened sum, and draw them."""
+    from fl_chain.experiments import charts
+    from fl_chain.experiments.reconstruction import Victim
     from fl_chain.lab.inversion import INVERSIONS
-    from fl_chain.simulation import charts
-    from fl_chain.simulation.reconstruction import Victim
-    from fl_chain.simulation.run_paths import fresh_path
-    from fl_chain.simulation.settings import Settings
+    from fl_chain.runs import fresh_path
+    from fl_chain.simulation.settings import SimulationSettings
 
     methods = [name.lower() for name in method or INVERSIONS]
     if unknown := set(methods) - set(INVERSIONS):
         raise InputError(f"unknown method {min(unknown)!r}: choose {', '.join(INVERSIONS)}")
-    victim = Victim(Settings.load(settings_file, assignments or []))
+    victim = Victim(SimulationSettings.load(settings_file, assignments or []))
     if not (attempts := list(victim.attempts(methods, examples))):
         raise InputError("the analytic attack needs a dense first layer: choose another method")
     (out := out or fresh_path()).mkdir(parents=True, exist_ok=True)

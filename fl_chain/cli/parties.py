@@ -95,9 +95,9 @@ def keygen(
     """Make an encrypted key, and print its public card for the federation's file."""
     import tomlkit
 
+    from fl_chain.config.validation import validated
     from fl_chain.deployment import keys, members
     from fl_chain.protocol.identity import Identity
-    from fl_chain.simulation.settings import validated
 
     name = name or key.stem
     validated(members.Card, members.card_of(Identity(), name, url), "")
@@ -157,8 +157,8 @@ def client(
     --set takes what concerns this client alone: data.*, leakage.*, watermark.*, train.device
     and flower.client.
     """
+    from fl_chain.config.loading import layers
     from fl_chain.deployment.client_service import Own, run_client
-    from fl_chain.simulation.keys import layers
 
     start_log(verbose)
     party = open_party(file, key, passphrase_file, rpc)

@@ -49,12 +49,13 @@ def simulate(
       fl-chain simulate --set attack.name=label-flip --set rounds=10
       fl-chain simulate --set data.source=patients.csv --set data.label=outcome
     """
-    from fl_chain.simulation import keys, run_paths
-    from fl_chain.simulation.settings import Settings
+    from fl_chain import runs
+    from fl_chain.config.loading import layers
+    from fl_chain.simulation.settings import SimulationSettings
 
-    folder = out or (run_paths.latest_path() if resume else run_paths.fresh_path())
-    stored = run_paths.stored_settings(folder) if resume else {}
-    settings = Settings.of(stored, *keys.layers(settings_file, assignments or []))
+    folder = out or (runs.latest_path() if resume else runs.fresh_path())
+    stored = runs.stored_settings(folder) if resume else {}
+    settings = SimulationSettings.of(stored, *layers(settings_file, assignments or []))
 
     from fl_chain.simulation.training_run import Options, simulate_from
 
@@ -83,11 +84,12 @@ def sweep(
     \b
     Example: fl-chain sweep --grid attack.name=all --grid rule=spectral,median
     """
-    from fl_chain.simulation import keys, sweep
-    from fl_chain.simulation.run_paths import fresh_path
+    from fl_chain.config.loading import layers
+    from fl_chain.experiments import sweep
+    from fl_chain.runs import fresh_path
 
     axes, folder = sweep.parse_grid(grid or [], seeds), out or fresh_path()
-    print(sweep.sweep(keys.layers(settings_file, assignments or []), axes, folder, jobs))
+    print(sweep.sweep(layers(settings_file, assignments or []), axes, folder, jobs))
     print(f"saved in {folder}")
 
 
@@ -102,9 +104,9 @@ def reproduce(
 
     Given the same --out again, it plays only the training runs that are missing.
     """
-    from fl_chain.papers import find_paper
-    from fl_chain.simulation.keys import layers
-    from fl_chain.simulation.run_paths import fresh_path
+    from fl_chain.config.loading import layers
+    from fl_chain.experiments.papers import find_paper
+    from fl_chain.runs import fresh_path
 
     folder = out or fresh_path()
     report = find_paper(paper)(layers(None, assignments or []), folder, jobs)

@@ -17,7 +17,7 @@ from fl_chain.errors import InputError, Reverted
 
 if TYPE_CHECKING:
     from fl_chain.chain.watermarks import WatermarksContract
-    from fl_chain.watermark.key_file import Owned
+    from fl_chain.watermark.key_file import OwnedKey
     from fl_chain.watermark.verification import Predict
 
 app = commands("Each owner's private mark in the model, provable against the chain.")
@@ -49,9 +49,9 @@ class _Suspect:
     predict: str | None
 
     def load(self, shape: Sequence[int], classes: int) -> "Predict":
-        from fl_chain.simulation.plugins import load_function
-        from fl_chain.simulation.run_paths import MODEL, stored_settings
-        from fl_chain.simulation.suspects import load_suspect
+        from fl_chain.config.functions import load_function
+        from fl_chain.runs import MODEL, stored_settings
+        from fl_chain.training.suspects import load_suspect
 
         if self.predict:
             return load_function("--predict", self.predict, ())
@@ -84,7 +84,7 @@ def _registry(
             yield WatermarksContract(restored)
 
 
-def _own_key(mark: Path | None, passphrase_file: Path | None) -> "Owned":
+def _own_key(mark: Path | None, passphrase_file: Path | None) -> "OwnedKey":
     from fl_chain.deployment.keys import passphrase
     from fl_chain.watermark.key_file import load_key
 
@@ -105,8 +105,8 @@ def register(
     passphrase_file: PassphraseFile = None,
 ) -> None:
     """Make a watermark key and commit to it on the chain. Then run the client with --mark."""
-    from fl_chain.deployment.ownership import register_mark
-    from fl_chain.simulation.keys import layers
+    from fl_chain.config.loading import layers
+    from fl_chain.deployment.watermarks import register_mark
 
     party = open_party(file, key, passphrase_file, rpc, max_fee)
     local = [*layers(None, assignments or []), {"data.source": data} if data else {}]
@@ -126,8 +126,8 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Test a model for each owner's mark, with the owners' keys."""
-    from fl_chain.simulation.owners import findings, owners_in
-    from fl_chain.watermark.verification import Finding
+    from fl_chain.simulation.watermarks import owners_in
+    from fl_chain.watermark.verification import Finding, findings
 
     if target.is_dir():
         owners, bound = owners_in(target)
@@ -163,7 +163,7 @@ def claim(
 ) -> None:
     """Write a claim that anyone can check. It makes as few triggers public as it can."""
     from fl_chain.chain.watermarks import WatermarksContract
-    from fl_chain.simulation.owners import owners_in
+    from fl_chain.simulation.watermarks import owners_in
     from fl_chain.watermark.claim import make_claim
 
     if out.exists():
@@ -239,9 +239,9 @@ def removal(
 
     --set changes the thief's train.* settings.
     """
-    from fl_chain.simulation import charts
-    from fl_chain.simulation.keys import layers
-    from fl_chain.simulation.suspects import removal_study
+    from fl_chain.config.loading import layers
+    from fl_chain.experiments import charts
+    from fl_chain.experiments.removal_study import removal_study
 
     rows, out = list(removal_study(folder, model, layers(None, assignments or []))), out or folder
     out.mkdir(parents=True, exist_ok=True)

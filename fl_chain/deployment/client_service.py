@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fl_chain.chain.state import Phase, Status
-from fl_chain.deployment.ownership import bound_hash, own_key
+from fl_chain.config.settings import Settings
+from fl_chain.deployment.federation_file import describe
 from fl_chain.deployment.party import Party
 from fl_chain.deployment.training import client_workload
+from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
 from fl_chain.files import write_durably
 from fl_chain.learning.leakage.accountant import BudgetSpent
-from fl_chain.learning.leakage.noisy_site import NoisySite
 from fl_chain.learning.randomness import seeded
 from fl_chain.learning.sites import Site, local_update
 from fl_chain.node.client import Client
@@ -23,9 +24,8 @@ from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Roster
 from fl_chain.protocol.upload import Invitation
-from fl_chain.simulation.safeguards import marking, noised
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.workload import Workload
+from fl_chain.training.protections import Marking, protect
+from fl_chain.training.workload import Workload
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class _Follower:
         self._party, self._client, self._own, self._folder = party, client, own, folder
         self.id = party.client_id()
         self._trained: tuple[object, Floats] | None = None
-        self._key = own.mark and own_key(party, own.mark)
+        self._key = own_key(party, own.mark) if own.mark else None
         self._load(party.file.settings(own.settings))
         self._done: Invitation | None = None
         self._unreported: int | None = None
@@ -115,7 +115,7 @@ class _Follower:
         if differences:
             # Tried again until the deadline: its operator may bring the owner's new file by then.
             raise Refusal(
-                f"not training, as {party.file.path} is out of date: " + "; ".join(differences)
+                f"not training, as {party.file.path} is out of date: " + describe(differences)
             )
         if client.has_signed(status.round):
             client.resend(status)
@@ -142,8 +142,8 @@ class _Follower:
                     )
             update = local_update(self._site, model, settings.seed, self.id, status.commits)
             self._trained = (status.model_hash, status.commits), update
-            if self._account:
-                logger.info("%g nats of each example are let out so far", self._account.spent)
+            if self._accountant:
+                logger.info("%g nats of each example are let out so far", self._accountant.spent)
         return self._trained[1]
 
     def _load(self, settings: Settings) -> None:
@@ -151,13 +151,12 @@ class _Follower:
         workload = client_workload(settings, schema, self.id, self._own.has_data)
         for note in workload.notes:
             logger.info("%s", note)
-        site = noised(workload.sites[0], settings, self._folder / "leakage")
-        self._account = site.accountant if isinstance(site, NoisySite) else None
-        if self._key:
-            site = marking(site, workload, settings, self._key, bound_hash(self._party, self._key))
+        mark = Marking(self._key, bound_hash(self._party, self._key)) if self._key else None
+        protected = protect(workload.sites[0], workload, settings, self._folder / "leakage", mark)
+        self._accountant = protected.accountant
         self._settings: Settings = settings
         self._workload: Workload = workload
-        self._site: Site = site
+        self._site: Site = protected.site
         self._trained = None
 
     def _report(self, number: int) -> None:

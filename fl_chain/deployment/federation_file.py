@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,22 +12,31 @@ from typing import Any, Self
 from eth_utils.address import to_checksum_address
 
 from fl_chain.chain.roster import Membership
+from fl_chain.config import loading
+from fl_chain.config.validation import validated
 from fl_chain.deployment.members import Plan
+from fl_chain.deployment.settings import DeploymentSettings, check_local, without_idle_keys
 from fl_chain.errors import InputError
 from fl_chain.network.dialler import Endpoint
-from fl_chain.protocol.parameters import (
-    Address,
-    Deadlines,
-    EdgeKeys,
-    Roster,
-    Thresholds,
-)
-from fl_chain.simulation import keys
-from fl_chain.simulation.settings import Settings, validated
+from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Roster, Thresholds
 
 _OWN_TABLES = ("format", "chain", "deadlines", "schema", "edge", "client")
-_AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
-_LOCAL = ("train.device", "data.", "flower.client", "leakage.", "watermark.")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One way in which the file differs from the chain. `key` names the setting or the table."""
+
+    key: str
+    text: str
+
+    @classmethod
+    def of(cls, key: str, in_file: object, on_chain: object) -> Self:
+        return cls(key, f"{key:.80} is {in_file!r} in the file but {on_chain!r:.80} on the chain")
+
+
+def describe(differences: Iterable[Difference]) -> str:
+    return "; ".join(difference.text for difference in differences)
 
 
 def lowered(table: Any) -> Any:
@@ -49,7 +58,7 @@ class FederationFile:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls.of(path, keys.read_toml(path))
+        return cls.of(path, loading.read_toml(path))
 
     @classmethod
     def of(cls, path: Path, table: Mapping[str, Any]) -> Self:
@@ -67,19 +76,14 @@ class FederationFile:
             for value, count in Counter(values).items():
                 if count > 1:
                     raise InputError(f"{path} lists the {what} {value} twice")
-        settings = file.settings()
-        if not settings.private or settings.attack.name != "none" or settings.watermark.owners:
-            raise InputError(
-                f"{path} sets private, attack.* or watermark.owners, which only simulate"
-            )
+        file.settings()  # checks them
         return file
 
-    def settings(self, local: Sequence[Mapping[str, Any]] = ()) -> Settings:
-        """With the files that they name found, and with a party's own `local` ones."""
-        for key, _ in (item for layer in local for item in keys.flatten(layer)):
-            if not key.startswith(_LOCAL) or key == "data.schema":
-                raise InputError(f"{key} is for all parties to agree on, so only the owner sets it")
-        return self._counted(keys.resolved(self.path, self.written), *local)
+    def settings(self, local: Sequence[Mapping[str, Any]] = ()) -> DeploymentSettings:
+        """The file's settings under a party's own `local` ones. Files that they name are looked
+        for beside this one."""
+        check_local(local)
+        return self._parsed(loading.resolved(self.path, self.written), *local)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -107,14 +111,13 @@ class FederationFile:
 
     def agreed(self) -> bytes:
         """The settings that the chain holds for the parties, as JSON."""
-        flat = self._counted(self.written).flat()
-        agreed = {k: v for k, v in flat.items() if k.startswith(_AGREED) and k not in _LOCAL}
+        agreed = self._parsed(dict(loading.flatten(self.written))).agreed()
         schema = self.plan.declared_schema and json.dumps(self.plan.declared_schema, sort_keys=True)
         agreed["schema"] = schema and hashlib.sha256(str(schema).encode()).hexdigest()
         present = {key: value for key, value in agreed.items() if value is not None}
         return json.dumps(present, sort_keys=True, separators=(",", ":")).encode()
 
-    def differences(self, membership: Membership) -> list[str]:
+    def differences(self, membership: Membership) -> list[Difference]:
         """The list of clients and `rounds` may differ: they change often, and bind no party."""
         deadlines = [
             {f"deadlines.{name}": f"{seconds} s" for name, seconds in asdict(given).items()}
@@ -126,7 +129,7 @@ class FederationFile:
             *self.training_differences(membership.settings),
         ]
 
-    def pinned_differences(self, terms: Roster | Membership) -> list[str]:
+    def pinned_differences(self, terms: Roster | Membership) -> list[Difference]:
         """In what a client's privacy rests on."""
         counts = [
             {"hostile_clients": c.hostile, "colluding_edges": c.colluding, "faulty_edges": c.faulty}
@@ -134,7 +137,7 @@ class FederationFile:
         ]
         ours, theirs = set(self.edges), set(terms.edges)
         edges = [
-            f"the edge {self.name_of(edge.account)} is {where}, with its keys"
+            Difference("edge", f"the edge {self.name_of(edge.account)} is {where}, with its keys")
             for where, strays in (
                 ("only in the file", ours - theirs),
                 ("only on the chain", theirs - ours),
@@ -143,15 +146,15 @@ class FederationFile:
         ]
         return _differences(*counts) + edges
 
-    def training_differences(self, on_chain: bytes) -> list[str]:
+    def training_differences(self, on_chain: bytes) -> list[Difference]:
         try:
             return _differences(json.loads(self.agreed()), dict(json.loads(on_chain)))
         except (ValueError, TypeError):
-            return ["the chain holds no settings that this version reads"]
+            return [Difference("settings", "the chain holds no settings that this version reads")]
 
-    def _counted(self, *layers: Mapping[str, Any]) -> Settings:
+    def _parsed(self, written: Mapping[str, Any], *local: Mapping[str, Any]) -> DeploymentSettings:
         listed = {"clients": len(self.plan.client), "edges": len(self.plan.edge)}
-        settings = Settings.of(listed, *layers)
+        settings = DeploymentSettings.of(listed, without_idle_keys(written), *local)
         if (settings.clients, settings.edges) != tuple(listed.values()):
             raise InputError(
                 f"{self.path} sets clients={settings.clients} and edges={settings.edges}, but "
@@ -160,9 +163,9 @@ class FederationFile:
         return settings
 
 
-def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[Difference]:
     return [
-        f"{key!s:.80} is {ours.get(key)!r} in the file but {theirs.get(key)!r:.80} on the chain"
+        Difference.of(str(key), ours.get(key), theirs.get(key))
         for key in sorted(ours.keys() | theirs.keys())
         if ours.get(key) != theirs.get(key)
     ]

@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+from fl_chain import keystore
 from fl_chain.errors import InputError
 from fl_chain.files import write_durably
 from fl_chain.protocol.identity import Identity
@@ -38,31 +39,26 @@ def passphrase(file: Path | None, key: Path, *, new: bool = False) -> str:
 
 
 def create_key(path: Path, passphrase_file: Path | None) -> Identity:
-    from eth_account import Account
-
     if path.exists():
         raise InputError(f"{path} exists, and a key is never overwritten: choose another name")
     identity, secret = Identity(), passphrase(passphrase_file, path, new=True)
-    keystore = Account.encrypt(identity.signing_secret, secret, kdf="scrypt")
+    stored = keystore.encrypt(identity.signing_secret, secret)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_durably(path, json.dumps(keystore).encode(), private=True)
+    write_durably(path, json.dumps(stored).encode(), private=True)
     return identity
 
 
 def load_key(path: Path, passphrase_file: Path | None) -> Identity:
-    from eth_account import Account
-
     try:
-        keystore = json.loads(path.read_text("utf-8-sig"))
-        secret = passphrase(passphrase_file, path)
-        identity = Identity(bytes(Account.decrypt(keystore, secret)))
+        stored = json.loads(path.read_text("utf-8-sig"))
+        identity = Identity(keystore.decrypt(stored, passphrase(passphrase_file, path)))
+    except keystore.WrongPassphrase:
+        raise InputError(f"the passphrase of {path} is wrong") from None
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    except Exception as error:  # the keystore's reader checks nothing, and fails in any way
-        if "MAC mismatch" in str(error):
-            raise InputError(f"the passphrase of {path} is wrong") from None
+    except (ValueError, RecursionError):
         raise InputError(
             f"{path} is not an Ethereum keystore: `fl-chain keygen` makes one"
         ) from None

@@ -12,6 +12,10 @@ from eth_utils.address import to_checksum_address
 from fl_chain.chain.abi import SHIPPED
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.roster import Enrolment, Membership
+from fl_chain.chain.rule import rule_contract
+from fl_chain.config import loading
+from fl_chain.config.functions import name_of
+from fl_chain.config.validation import validated
 from fl_chain.deployment.federation_file import FederationFile, lowered
 from fl_chain.deployment.members import Card
 from fl_chain.deployment.party import Party
@@ -20,9 +24,8 @@ from fl_chain.files import publish_draft, write_draft, write_durably
 from fl_chain.node.transport import PutModel
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address
-from fl_chain.simulation import keys
-from fl_chain.simulation.arguments import rule_contract
-from fl_chain.simulation.settings import validated
+
+_CHARTERED = ("colluding_edges", "faulty_edges", "rule")
 
 Document = Any  # tomlkit's, which keeps the comments and the order of a file
 
@@ -32,7 +35,7 @@ def deploy(owner: Party, artifacts: Path = SHIPPED) -> str:
     file, document = owner.file, _document(owner.file.path)
     if file.plan.chain.contract:
         raise InputError(f"{file.path} names a contract already: remove that line to start anew")
-    rule = rule_contract(file.settings().rule, artifacts)
+    rule = rule_contract(name_of(file.settings().rule), artifacts)
     counts = file.thresholds
     # Written out, so that no later change of members moves them unnoticed.
     pinned = {"format": 1, "hostile_clients": counts.hostile}
@@ -66,13 +69,12 @@ def amend(
     document = _document(path)
     rekeyed = edit(document) or {}
     for text in assignments:
-        _assign(document, {key: _typed(value) for key, value in keys.assignment(text).items()})
+        _assign(document, {key: _typed(value) for key, value in loading.assignment(text).items()})
     owner.file = file = _parsed(path, document)
     owner.refuse_public_keys()
-    fixed = ("colluding_edges", "faulty_edges", "rule ")
     for difference in owner.differences():
-        if difference.startswith(fixed):
-            raise InputError(f"{difference}, and only a new deployment can change it")
+        if difference.key in _CHARTERED:
+            raise InputError(f"{difference.text}, and only a new deployment can change it")
 
     standings = registry.standings()
     ids = {standing.account: id_ for id_, standing in enumerate(standings) if standing.enrolled}
@@ -183,7 +185,7 @@ def _parsed(path: Path, document: Document) -> FederationFile:
 
 
 def _entries(card: Path) -> list[tuple[str, dict[str, Any]]]:
-    table = lowered(keys.read_toml(card))
+    table = lowered(loading.read_toml(card))
     validated(Card, table, f" in {card}")
     if not any(table.values()):
         raise InputError(f"{card} holds no card: `fl-chain keygen` prints one")

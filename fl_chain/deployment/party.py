@@ -18,7 +18,7 @@ from fl_chain.chain.binding import NoContract
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.live import DEFAULT_MAX_FEE, LiveNode
 from fl_chain.chain.state import Status
-from fl_chain.deployment.federation_file import FederationFile
+from fl_chain.deployment.federation_file import Difference, FederationFile, describe
 from fl_chain.deployment.keys import development_accounts, is_guessable, load_key
 from fl_chain.errors import ChainError, InputError
 from fl_chain.files import write_durably
@@ -27,7 +27,7 @@ from fl_chain.network.tls import is_loopback
 from fl_chain.node.transport import Transport, fetch_model
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address, Roster
+from fl_chain.protocol.parameters import Address, ClientId, Roster
 from fl_chain.protocol.rules import RULES
 
 logger = logging.getLogger(__name__)
@@ -64,11 +64,11 @@ class Reader:
                 f"chain.id is {wanted} in the file but {self.node.chain_id} at the node"
             )
 
-    def differences(self) -> list[str]:
+    def differences(self) -> list[Difference]:
         registry, rule = self.contract.registry, self.file.settings().rule
         found = self.file.differences(registry.membership())
         if rule in RULES and (on_chain := registry.rule_name()) != rule:
-            found.append(f"rule is {rule!r} in the file but {on_chain!r:.80} on the chain")
+            found.append(Difference.of("rule", rule, on_chain))
         return found
 
 
@@ -88,10 +88,10 @@ class Party(Reader):
     def account(self) -> str:
         return to_checksum_address(self.identity.address)
 
-    def client_id(self) -> int:
+    def client_id(self) -> ClientId:
         for id_, entry in self.contract.registry.membership().clients.items():
             if entry.account == self.identity.address:
-                return id_
+                return ClientId(id_)
         raise InputError(f"{self.key} is {self.account}, which is not enrolled as a client")
 
     def refuse_public_keys(self) -> None:
@@ -117,7 +117,7 @@ class Party(Reader):
                 if differences := self.differences():
                     raise InputError(
                         f"{self.file.path} differs from the chain, so get the current one: "
-                        + "; ".join(differences)
+                        + describe(differences)
                     )
                 return status
             except NoContract:

@@ -70,7 +70,7 @@ def gather(reader: Reader) -> dict[str, Any]:
             for id_, s in enumerate(contract.registry.standings())
             if s.enrolled
         ],
-        "differences": reader.differences(),
+        "differences": [difference.text for difference in reader.differences()],
     }
 
 

@@ -1,7 +1,6 @@
 """A deployed client's model and data, and the first model: all as a simulation makes them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,8 @@ import safetensors.torch
 import torch
 from torch.utils.data import TensorDataset
 
+from fl_chain.config.settings import Settings
+from fl_chain.config.validation import validated
 from fl_chain.errors import InputError
 from fl_chain.learning import state
 from fl_chain.learning.data.schema import Schema
@@ -16,61 +17,60 @@ from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.randomness import seeded
 from fl_chain.protocol.model import Model
-from fl_chain.simulation.settings import Settings, validated
-from fl_chain.simulation.sources import Datasets, datasets_of, own_datasets
-from fl_chain.simulation.workload import (
+from fl_chain.protocol.parameters import ClientId
+from fl_chain.training.datasets import Datasets, own_datasets
+from fl_chain.training.workload import (
     MakeModel,
     Workload,
-    assemble,
-    flower_client,
-    own_model,
+    build_workload,
+    load_workload,
+    model_maker,
     recipe_of,
-    sized,
 )
 
 _TRIAL_EXAMPLES = 8
 
 
 def client_workload(
-    settings: Settings, schema: Mapping[str, Any] | None, client: int, has_own_data: bool
+    settings: Settings, schema: Mapping[str, Any] | None, client: ClientId, has_own_data: bool
 ) -> Workload:
-    """With one site. A client with no data of its own takes its part of `data.source`."""
-    own = own_model(settings)
-    if settings.flower.client:
-        return assemble(settings, own, Datasets([flower_client(settings, client)], None))
-    if has_own_data:
-        datasets = everyone = own_datasets(settings, _schema(schema))
-    elif "source" in settings.data.model_fields_set:
-        everyone = datasets_of(settings, scale_arrays=not own, schema=_schema(schema))
-        if client >= len(everyone.clients):
-            raise InputError(f"data.source has no part for client {client}: give --data")
-        datasets = replace(everyone, clients=[everyone.clients[client]])
-    else:
+    """A workload with this client's site alone. A client with no data of its own takes its part
+    of the federation's `data.source`."""
+    if has_own_data and not settings.flower.client:
+        datasets = own_datasets(settings, _schema(schema))
+        return build_workload(settings, model_maker(settings), datasets)
+    if not _names_clients(settings):
         raise InputError("this client has no data: give --data")
-    return assemble(settings, sized(own or MODELS[settings.model], everyone, not own), datasets)
+    return load_workload(settings, client, _schema(schema))
 
 
 def first_model(
     settings: Settings, schema: Mapping[str, Any] | None, has_own_data: bool, weights: Path | None
 ) -> Model:
-    """The owner may have no data. Then made-up examples show which buffers training changes."""
-    own, declared = own_model(settings), _schema(schema)
-    if settings.flower.client or "source" in settings.data.model_fields_set:
-        workload = client_workload(settings, schema, 0, has_own_data)
+    """The model that the owner publishes, with the `weights` of a file if one is given."""
+    make_model, declared = model_maker(settings), _schema(schema)
+    if _names_clients(settings):
+        model = client_workload(settings, schema, ClientId(0), has_own_data).first
     elif declared:
-        inputs = torch.randn(_TRIAL_EXAMPLES, *declared.input_shape, generator=torch.Generator())
-        shape = [_TRIAL_EXAMPLES] + [declared.outputs] * (not declared.classes)
-        made_up = Datasets([TensorDataset(inputs, torch.zeros(shape))], None, declared)
-        workload = assemble(
-            settings, sized(own or MODELS[settings.model], made_up, not own), made_up
-        )
-    elif own:
-        return _with(_bare(own, settings), weights)
+        model = build_workload(settings, make_model, _made_up(declared)).first
+    elif make_model and settings.model not in MODELS:
+        model = _bare(make_model, settings)
     else:
         raise InputError(
             f"the size of the model {settings.model} depends on the data: set data.schema"
         )
-    return _with(workload.first, weights)
+    return _with(model, weights)
+
+
+def _names_clients(settings: Settings) -> bool:
+    return bool(settings.flower.client) or "source" in settings.data.model_fields_set
+
+
+def _made_up(schema: Schema) -> Datasets:
+    """For an owner who has no data: any examples show which buffers training changes."""
+    inputs = torch.randn(_TRIAL_EXAMPLES, *schema.input_shape, generator=torch.Generator())
+    shape = [_TRIAL_EXAMPLES] + [schema.outputs] * (not schema.classes)
+    return Datasets([TensorDataset(inputs, torch.zeros(shape))], None, schema)
 
 
 def _bare(make_model: MakeModel, settings: Settings) -> Model:

@@ -15,7 +15,7 @@ from fl_chain.explorer.history import History, Round
 from fl_chain.explorer.ledger import Record, unpack_signed
 from fl_chain.explorer.round_audit import RoundAudit
 from fl_chain.protocol.rules import RULES
-from fl_chain.simulation.run_paths import MODEL, SUMMARY, read_summary
+from fl_chain.runs import MODEL, SUMMARY, read_summary
 
 _ALWAYS_UNCHECKED = [
     "that each model is the weighted sum of the updates: the sum is never on the chain, so that "

@@ -17,7 +17,7 @@ from fl_chain.explorer.ledger import Follower, Ledger
 from fl_chain.explorer.pages import TEMPLATES, Missing, Moved, Site
 from fl_chain.explorer.sourcify import metadata_files
 from fl_chain.network.loop import BackgroundLoop
-from fl_chain.simulation.run_paths import read_summary
+from fl_chain.runs import read_summary
 
 _POLL_SECONDS = 2
 _HEADERS = {

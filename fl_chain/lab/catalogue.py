@@ -1,7 +1,10 @@
 """The attacks and the rules, by the names that settings use."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+from fl_chain.config.functions import load_function, name_of
 from fl_chain.lab import adaptive, classic, fang, plaintext, twin, whitebox
 from fl_chain.lab.defence import Defence
 from fl_chain.lab.view import Attack
@@ -66,3 +69,16 @@ _PRIVATE = [
 ]
 
 DEFENCES = {defence.name: defence for defence in (*_PRIVATE, *_PLAINTEXT, *_REJECTING)}
+
+
+def find_attack(given: str | Attack) -> Attack | None:
+    """The attack that the setting `attack.name` names or holds."""
+    if given == "none":
+        return None
+    return ATTACKS.get(name_of(given)) or load_function("attack.name", given, ["none", *ATTACKS])
+
+
+def find_defence(given: str | Callable[..., Any]) -> Defence:
+    """The rule that the setting `rule` names or holds, to be run in plaintext."""
+    name = name_of(given)
+    return DEFENCES.get(name) or Defence(name, load_function("rule", given, DEFENCES))

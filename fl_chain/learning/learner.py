@@ -8,12 +8,12 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from fl_chain.config.recipe import Recipe
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.learning import state
 from fl_chain.learning.examples import Batch, Examples, Inputs, all_targets
 from fl_chain.learning.objective import Objective, Scores
 from fl_chain.learning.optimisers import stepper
-from fl_chain.learning.recipe import Recipe
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 

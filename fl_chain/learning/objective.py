@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fl_chain.config.recipe import REGRESSION_LOSSES, Loss
 from fl_chain.errors import InputError
-from fl_chain.learning.recipe import REGRESSION_LOSSES, Loss
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fl_chain.learning.recipe import Recipe
+from fl_chain.config.recipe import Recipe
 
 Step = Callable[[Sequence[Tensor | None]], None]
 

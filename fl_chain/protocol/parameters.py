@@ -14,6 +14,10 @@ MAX_SEEDS = 512
 MAX_SIZE = 2**32 - 1
 
 Address = NewType("Address", bytes)
+# The number that a client gets when it is enrolled, and keeps. People see ids.
+ClientId = NewType("ClientId", int)
+# A client's index in one round. Messages, contract calls and events use seats.
+Seat = NewType("Seat", int)
 
 
 def invited_of(enrolled: int, invited: int | None) -> int:

@@ -1,6 +1,6 @@
 """Checks of what callers hand to `LocalFederation`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_chain.chain.rule import rule_contract
+from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError
 from fl_chain.lab.catalogue import DEFENCES
 from fl_chain.lab.defence import Defence
@@ -15,22 +17,16 @@ from fl_chain.protocol.parameters import MAX_SIZE
 from fl_chain.protocol.rules import RULES
 
 
-def rule_contract(rule: str, artifacts: Path) -> str:
-    """A built-in rule's contract, or the name of the caller's own among `artifacts`."""
-    if rule in RULES:
-        return RULES[rule].contract
-    if rule in DEFENCES or ":" in rule:
-        reason = DEFENCES[rule].not_private if rule in DEFENCES else Defence.not_private
+def private_rule(rule: str | Callable[..., Any], artifacts: Path) -> str:
+    """The contract that runs a rule. For a plaintext rule, the error says why none can."""
+    name = name_of(rule)
+    if name not in RULES and (name in DEFENCES or ":" in name):
+        reason = DEFENCES[name].not_private if name in DEFENCES else Defence.not_private
         raise InputError(
-            f"the rule {rule} cannot run privately, as {reason}: choose {', '.join(RULES)}, or "
+            f"the rule {name} cannot run privately, as {reason}: choose {', '.join(RULES)}, or "
             "simulate it with private=false"
         )
-    if (
-        rule not in ("Federation", "Roster", "Watermarks")
-        and (artifacts / f"{rule}.json").is_file()
-    ):
-        return rule
-    raise InputError(f"unknown rule {rule!r}: choose {', '.join(RULES)}")
+    return rule_contract(name, artifacts)
 
 
 def as_sizes(sizes: Sequence[int] | None, clients: int) -> list[int]:

@@ -7,12 +7,13 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from fl_chain.config.functions import name_of
 from fl_chain.learning.objective import Scores
 from fl_chain.protocol.draw import chance_of_more
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.result import list_by
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.workload import Workload
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.training.workload import Workload
 
 _MOST_LISTED = 40
 
@@ -26,7 +27,7 @@ def _scores(record: RoundRecord) -> list[str]:
 
 
 class Display:
-    def __init__(self, settings: Settings, visible: bool) -> None:
+    def __init__(self, settings: SimulationSettings, visible: bool) -> None:
         self._settings = settings
         # No markup and no wrapping: paths and reasons are shown as they are.
         self._console = Console(quiet=not visible, markup=False, highlight=False, emoji=False)
@@ -59,16 +60,17 @@ class Display:
         self.print(
             f"{settings.clients:,} enrolled, drawn to "
             * (settings.clients > counts.clients)
-            + f"{counts.clients} clients (f={counts.hostile}), rule {settings.rule}, "
+            + f"{counts.clients} clients (f={counts.hostile}), rule {name_of(settings.rule)}, "
             f"{workload.first.dimension:,} parameters"
         )
         edges = f"{counts.edges} edges (t={counts.colluding}, e={counts.faulty})"
         self.print(f"{edges}, contract {contract}" if contract else "in plaintext, with no chain")
         if attackers:
+            attack = name_of(settings.attack.name)
             risk = chance_of_more(settings.clients, len(attackers), counts.clients, counts.hostile)
             beyond = f" (more than f={counts.hostile}{f' in {risk:.1%} of rounds' * (risk < 1)})"
             listed = _listed(attackers) if len(attackers) <= _MOST_LISTED else f"({len(attackers)})"
-            self.print(f"attackers {listed}: {settings.attack.name}{beyond * (risk >= 0.0005)}")
+            self.print(f"attackers {listed}: {attack}{beyond * (risk >= 0.0005)}")
 
     def working(self, rounds_done: int, trained: float) -> None:
         self._bar.update(self._task, completed=rounds_done + trained / 2)

@@ -30,7 +30,7 @@ from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address, Deadlines, Thresholds, invited_of
 from fl_chain.protocol.rules import DEFAULT_RULE
-from fl_chain.simulation.arguments import as_sizes, as_vectors, rule_contract
+from fl_chain.simulation.arguments import as_sizes, as_vectors, private_rule
 from fl_chain.simulation.result import RoundResult, Tally, summarise
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class LocalFederation:
         self._confirmations = confirmations
         self._sizes = as_sizes(sizes, clients)
         self._artifacts = Path(artifacts)
-        self._rule = rule_contract(rule, self._artifacts)
+        self._rule = private_rule(rule, self._artifacts)
         with ExitStack() as stack:
             self.anvil = None if rpc else stack.enter_context(run_anvil())
             self.node = Node(self.anvil.url if self.anvil else str(rpc))

@@ -14,9 +14,9 @@ from fl_chain.files import draft_of, publish_draft, write_draft, write_durably
 from fl_chain.learning.data.schema import Schema
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
+from fl_chain.runs import MODEL, SECRETS, SUMMARY, SUMMARY_FORMAT, read_summary
 from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
-from fl_chain.simulation.run_paths import MODEL, SECRETS, SUMMARY, SUMMARY_FORMAT, read_summary
 
 _KEYS, _KEYS_FORMAT = f"{SECRETS}/keys.json", 1
 _SCHEMA, _LOCK = "schema.json", ".lock"

@@ -12,24 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError, UnusableUpdate
+from fl_chain.lab.catalogue import find_attack
 from fl_chain.lab.defence import Context, Defence
 from fl_chain.lab.poison import BACKDOOR_CLASS, Poison, plain, stamp
 from fl_chain.lab.view import View
 from fl_chain.learning.examples import Batch, read_all
 from fl_chain.learning.leakage.accountant import Accountant
-from fl_chain.learning.leakage.noisy_site import NoisySite
 from fl_chain.learning.randomness import seeded
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
-from fl_chain.simulation.arenas import Arena
-from fl_chain.simulation.crew import Crew, Train, Update
-from fl_chain.simulation.owners import findings
-from fl_chain.simulation.plugins import find_attack
-from fl_chain.simulation.safeguards import marking, noised
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.workload import Workload
-from fl_chain.watermark.key_file import Owned
+from fl_chain.simulation.aggregators import Arena
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.simulation.workers import Crew, Train, Update
+from fl_chain.training.protections import Marking, protect
+from fl_chain.training.workload import Workload
+from fl_chain.watermark.key_file import OwnedKey
+from fl_chain.watermark.verification import findings
 
 _VALIDATION_EXAMPLES = 100
 
@@ -38,7 +38,7 @@ class Trainer:
     """All randomness depends on the seed, the client and `commits`, the count of committed models:
     so an aborted round changes no later one."""
 
-    def __init__(self, settings: Settings, defence: Defence, workload: Workload) -> None:
+    def __init__(self, settings: SimulationSettings, defence: Defence, workload: Workload) -> None:
         self._settings, self._defence, self._workload = settings, defence, workload
         self._attack = find_attack(settings.attack.name)
         order = np.random.default_rng([settings.seed, 2]).permutation(settings.clients).tolist()
@@ -52,22 +52,20 @@ class Trainer:
         self.owners: list[int] = sorted(order[::-1][: settings.watermark.owners])
         objective = workload.learner and workload.learner.objective
         self.crew = Crew(settings, list(workload.sites), objective.classes if objective else None)
-        self._marks = list[Owned]()
+        self._marks = list[OwnedKey]()
         self._accountants: list[Accountant] = []
 
-    def safeguard(self, marks: list[Owned], secrets: Path | None) -> None:
-        """Attackers noise nothing."""
-        settings, sites, self._marks = self._settings, self.crew.sites, marks
+    def protect(self, marks: list[OwnedKey], secrets: Path | None) -> None:
+        """Gives each honest site its noise and, for a mark owner, its mark."""
+        sites, self._marks = self.crew.sites, marks
+        markings = {mark.client: Marking(mark.key, self.crew.bound_hash) for mark in marks}
         for client in self._honest:
-            sites[client] = noised(
-                sites[client], settings, secrets and secrets / f"leakage-{client}"
+            folder = secrets and secrets / f"leakage-{client}"
+            protected = protect(
+                sites[client], self._workload, self._settings, folder, markings.get(client)
             )
-        self._accountants = [site.accountant for site in sites if isinstance(site, NoisySite)]
-        for mark in marks:
-            site = sites[mark.client]
-            sites[mark.client] = marking(
-                site, self._workload, settings, mark.key, self.crew.bound_hash
-            )
+            sites[client] = protected.site
+            self._accountants += filter(None, [protected.accountant])
 
     def findings(self, model: Model) -> list[dict[str, Any]]:
         learner = self._workload.learner
@@ -120,9 +118,10 @@ class Trainer:
         """The scores. `backdoor` is the share of other classes' test inputs that the trigger turns
         to its class."""
         learner, test = self._workload.learner, self._workload.test
+        plants_backdoor = name_of(self._settings.attack.name).endswith("backdoor")
         with seeded(self._settings.seed):
             scores = asdict(self._workload.scores(model, number))
-            if learner and test is not None and self._settings.attack.name.endswith("backdoor"):
+            if learner and test is not None and plants_backdoor:
                 batches = map(plain, read_all(test))
                 others = ((x[y != BACKDOOR_CLASS], y[y != BACKDOOR_CLASS]) for x, y in batches)
                 triggered = (stamp(x, y, self.crew.classes or 0) for x, y in others if len(y))

@@ -7,32 +7,32 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from torch import nn
 
 from fl_chain.chain.abi import SHIPPED
 from fl_chain.chain.archive import restore_chain
+from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError, RoundFailed, UnusableUpdate
-from fl_chain.lab.catalogue import DEFENCES
+from fl_chain.lab.catalogue import DEFENCES, find_attack, find_defence
 from fl_chain.lab.defence import Defence
-from fl_chain.learning.models import MODELS
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.rules import DEFAULT_RULE
-from fl_chain.simulation.arenas import Arena, PlaintextArena, PrivateArena
-from fl_chain.simulation.arguments import rule_contract
-from fl_chain.simulation.crew import Train, working
+from fl_chain.runs import SECRETS
+from fl_chain.simulation.aggregators import Arena, PlaintextArena, PrivateArena
+from fl_chain.simulation.arguments import private_rule
 from fl_chain.simulation.display import Display
 from fl_chain.simulation.federation import LocalFederation, Restored
-from fl_chain.simulation.owners import enrol_owners
-from fl_chain.simulation.plugins import find_attack, find_defence
+from fl_chain.simulation.keywords import Keywords
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.run_folder import RunFolder, check_usable
-from fl_chain.simulation.run_paths import SECRETS
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.sources import Datasets
+from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.trainer import Trainer
-from fl_chain.simulation.workload import Workload, assemble, prepare, sized
+from fl_chain.simulation.watermarks import enrol_owners
+from fl_chain.simulation.workers import Train, working
+from fl_chain.training.datasets import Datasets
+from fl_chain.training.workload import Workload, build_workload, load_workload
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Options:
 
 
 def simulate(
-    make_model: Callable[..., nn.Module] | None,
+    make_model: nn.Module | Callable[..., nn.Module] | None,
     client_datasets: Sequence[Any] | Datasets,
     test: Any = None,
     *,
@@ -57,7 +57,7 @@ def simulate(
     progress: bool = True,
     rpc: str | None = None,
     artifacts: str | Path = SHIPPED,
-    **settings: Any,
+    **settings: Unpack[Keywords],
 ) -> Run:
     """Trains a model on one dataset, or one Flower client, for each client. `settings` are those of
     `fl-chain simulate`, as in `rounds=10, train={"rate": 0.05}`. `out` is a run folder to write."""
@@ -66,30 +66,28 @@ def simulate(
     if not isinstance(client_datasets, Datasets):
         raise InputError("client_datasets must be a list with one dataset for each client")
     datasets = client_datasets if test is None else replace(client_datasets, test=test)
-    parsed = Settings.of({"clients": len(datasets.clients)}, settings)
+    parsed = SimulationSettings.of({"clients": len(datasets.clients)}, settings)
     parsed = parsed.with_clients(len(datasets.clients))
     for name in {"model", "data"} & parsed.model_fields_set:
         raise InputError(f"simulate() takes its {name} as an argument, not as a setting")
     if isinstance(make_model, nn.Module):
         make_model = partial(copy.deepcopy, make_model)
-    elif callable(make_model):
-        make_model = sized(make_model, datasets, make_model in MODELS.values())
-    elif make_model is not None:
+    elif make_model is not None and not callable(make_model):
         raise InputError(f"make_model must be a function or a module, not {make_model!r}")
     options = Options(None if out is None else Path(out), progress, rpc, Path(artifacts), resume)
     defence = check(parsed, options)
     return _run(
-        parsed, defence, assemble(parsed, make_model, datasets), options, ("model", "data.")
+        parsed, defence, build_workload(parsed, make_model, datasets), options, ("model", "data.")
     )
 
 
-def simulate_from(settings: Settings, options: Options) -> Run:
+def simulate_from(settings: SimulationSettings, options: Options) -> Run:
     """A run whose model and data the settings name."""
-    defence, workload = check(settings, options), prepare(settings)
+    defence, workload = check(settings, options), load_workload(settings)
     return _run(settings.with_clients(len(workload.sites)), defence, workload, options)
 
 
-def check(settings: Settings, options: Options) -> Defence:
+def check(settings: SimulationSettings, options: Options) -> Defence:
     """Refuses what it can before data is loaded. Gives the rule as an attacker can try it."""
     if options.out:
         check_usable(options.out, options.resume)
@@ -100,13 +98,13 @@ def check(settings: Settings, options: Options) -> Defence:
     find_attack(settings.attack.name)
     if not settings.private:
         return find_defence(settings.rule)
-    rule_contract(settings.rule, options.artifacts)
+    private_rule(settings.rule, options.artifacts)
     # A user's own contract has no twin here.
-    return DEFENCES.get(settings.rule, DEFENCES[DEFAULT_RULE])
+    return DEFENCES.get(name_of(settings.rule), DEFENCES[DEFAULT_RULE])
 
 
 def _run(
-    settings: Settings,
+    settings: SimulationSettings,
     defence: Defence,
     workload: Workload,
     options: Options,
@@ -131,7 +129,7 @@ def _run(
             federation = None
             arena = PlaintextArena(find_defence(settings.rule), model, len(records), settings)
         marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
-        trainer.safeguard(marks, options.out and options.out / SECRETS)
+        trainer.protect(marks, options.out and options.out / SECRETS)
         trainer.crew.bound = bytes.fromhex(records[0].model_hash) if records else None
         if folder:
             folder.start(federation, workload.schema)
@@ -194,7 +192,7 @@ def _round(
 
 
 def _about(
-    settings: Settings, unused: tuple[str, ...], workload: Workload, trainer: Trainer
+    settings: SimulationSettings, unused: tuple[str, ...], workload: Workload, trainer: Trainer
 ) -> dict[str, Any]:
     flat = {key: value for key, value in settings.flat().items() if not key.startswith(unused)}
     return {
@@ -206,7 +204,7 @@ def _about(
 
 
 def _federation(
-    settings: Settings, options: Options, earlier: RunFolder | None, stack: ExitStack
+    settings: SimulationSettings, options: Options, earlier: RunFolder | None, stack: ExitStack
 ) -> LocalFederation:
     rpc, restored = options.rpc, None
     if earlier:
@@ -215,7 +213,7 @@ def _federation(
     federation = LocalFederation(
         settings.clients,
         settings.edges,
-        settings.rule,
+        name_of(settings.rule),
         invited=settings.invited,
         colluding_edges=settings.colluding_edges,
         faulty_edges=settings.faulty_edges,

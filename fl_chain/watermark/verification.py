@@ -1,7 +1,7 @@
 """Whether a model carries a mark, from its predictions alone."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
 from fractions import Fraction
 from math import comb
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
 from fl_chain.watermark.key import Key
+from fl_chain.watermark.key_file import OwnedKey
 
 THRESHOLD = 2.0**-40
 
@@ -67,3 +68,8 @@ def verify(predict: Predict, key: Key, model_hash: bytes) -> Finding:
     """`model_hash` is the one that the key's labels are bound to."""
     hits = hits_of(predict, key.inputs, key.labels(model_hash))
     return Finding.of(sum(hits), key.triggers, key.classes)
+
+
+def findings(owners: Iterable[OwnedKey], bound: bytes, predict: Predict) -> list[dict[str, Any]]:
+    """Tests a model for each owner's mark, and gives each `Finding` as a dictionary."""
+    return [{"client": o.client, **asdict(verify(predict, o.key, bound))} for o in owners]

@@ -4,13 +4,13 @@ import torch
 from PIL import Image
 
 from fl_chain import InputError, load_data
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.training_run import Options, simulate_from
 
 
 def accuracy(source, **settings):
     usual = {"clients": 3, "private": False, "rounds": 5, "train.batch": 8, "data.source": source}
-    return simulate_from(Settings.of(usual, settings), Options(progress=False)).accuracy
+    return simulate_from(SimulationSettings.of(usual, settings), Options(progress=False)).accuracy
 
 
 def test_an_npz_of_colour_images_with_its_own_test_set(tmp_path, rng):

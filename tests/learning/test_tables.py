@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fl_chain import InputError, Schema, load_data
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.training_run import Options, simulate_from
 from tools.artifacts import ROOT
 
@@ -24,7 +24,7 @@ SITE = "age,ward,outcome\n30,east,well\n,West,ill\n50,,ill\n"
 def model_from(folder, table, toml=TOML):
     (folder / "breast_cancer.csv").write_bytes(table.encode())
     (folder / "run.toml").write_bytes(toml.encode())
-    settings = Settings.load(folder / "run.toml", ["private=false", "rounds=1"])
+    settings = SimulationSettings.load(folder / "run.toml", ["private=false", "rounds=1"])
     return simulate_from(settings, Options(progress=False)).model_hash
 
 
@@ -127,7 +127,9 @@ def test_a_measured_label_is_a_regression_in_its_own_units(tmp_path, rng):
     rows = (f"{n},{r},{200_000 + 50_000 * r + n}\n" for n, r in enumerate(rooms))
     (path := tmp_path / "homes.csv").write_text("ID,rooms,price\n" + "".join(rows) + "300,2,\n")
     data = {"source": path, "label": "price"}
-    settings = Settings.of({"clients": 4, "private": False, "model": "logistic", "data": data})
+    settings = SimulationSettings.of(
+        {"clients": 4, "private": False, "model": "logistic", "data": data}
+    )
     run = simulate_from(settings, Options(progress=False))
     predicted = run.schema.predictions(run.model(run.schema.inputs(path)))
     assert predicted[:300] == pytest.approx(200_000 + 50_000 * rooms, rel=0.02)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fl_chain
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.training_run import Options, simulate_from
 from tools.artifacts import ROOT, SHIPPED, compile_artifacts
 
@@ -95,7 +95,7 @@ def test_help_lists_every_setting_and_loads_nothing_heavy():
         "--help",
     )
     assert not re.search(r"\| +(torch|numpy|web3)$", done.stderr, re.MULTILINE)
-    assert [key for key in Settings().flat() if key not in done.stdout] == []
+    assert [key for key in SimulationSettings().flat() if key not in done.stdout] == []
 
 
 def test_the_console_walkthrough_runs_as_written():
@@ -123,7 +123,7 @@ def test_the_tabular_example_killed_midway_resumes_to_the_same_model(tmp_path):
     done = run("fl-chain", "simulate", "--resume", cwd=tmp_path)
     _, summary = summary_of(done, tmp_path)
     assert re.search("resuming after round [3-9]", done.stdout)
-    settings = Settings.load(command[-1], ["private=false"])
+    settings = SimulationSettings.load(command[-1], ["private=false"])
     assert summary["model_hash"] == simulate_from(settings, Options()).model_hash
     assert (summary["accuracy"] > 0.9, summary["auc"] > 0.98) == (True, True)
 

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from fl_chain import InputError
+from fl_chain.experiments.charts import write_csv
+from fl_chain.experiments.papers import find_paper
+from fl_chain.experiments.sweep import parse_grid, sweep
 from fl_chain.lab.catalogue import ATTACKS, DEFENCES
-from fl_chain.papers import find_paper
-from fl_chain.simulation.charts import write_csv
-from fl_chain.simulation.sweep import parse_grid, sweep
 from tests.simulation.test_commands import run
 from tests.simulation.test_simulate import simulate
 

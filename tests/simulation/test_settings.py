@@ -3,15 +3,15 @@ import pytest
 import torch
 
 from fl_chain import InputError, load_data
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.workload import prepare
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.training.workload import load_workload
 
 TOML = 'rounds = 3\nrule = "mean"\n\n[train]\nrate = 0.05\n\n[attack]\nname = "sign-flip"\n'
 
 
 def load(tmp_path, data, *assignments):
     (tmp_path / "run.toml").write_bytes(data)
-    return Settings.load(tmp_path / "run.toml", assignments)
+    return SimulationSettings.load(tmp_path / "run.toml", assignments)
 
 
 @pytest.mark.parametrize("text", [TOML, "\ufeff" + TOML.replace("\n", "\r\n"), TOML.upper()])
@@ -66,7 +66,7 @@ def test_a_bad_file_names_the_cause(tmp_path, cause, data):
 )
 def test_a_bad_setting_names_the_cause(assignment, cause):
     with pytest.raises(InputError, match=cause):
-        prepare(Settings.load(None, [assignment]))
+        load_workload(SimulationSettings.load(None, [assignment]))
 
 
 @pytest.mark.parametrize(

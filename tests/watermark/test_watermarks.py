@@ -17,7 +17,7 @@ from fl_chain.errors import Reverted
 from fl_chain.explorer.server import FolderExplorer
 from fl_chain.learning.models import mlp
 from fl_chain.protocol.identity import Identity
-from fl_chain.simulation.owners import owners_in
+from fl_chain.simulation.watermarks import owners_in
 from fl_chain.watermark.claim import Claim, check_claim, make_claim
 from fl_chain.watermark.key import Key
 from fl_chain.watermark.verification import chance, verify

@@ -8,6 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from fl_chain.config.functions import load_function
+from fl_chain.config.recipe import LOSSES, OPTIMISERS, Recipe
+from fl_chain.config.settings import Settings
 from fl_chain.errors import InputError
 from fl_chain.learning import flower
 from fl_chain.learning.data.schema import Schema
@@ -16,19 +19,18 @@ from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.objective import Scores
 from fl_chain.learning.randomness import seeded
-from fl_chain.learning.recipe import LOSSES, OPTIMISERS, Recipe
 from fl_chain.learning.sites import DatasetSite, Site
 from fl_chain.protocol.model import Model
-from fl_chain.simulation.plugins import load_function
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.sources import Datasets, datasets_of
+from fl_chain.protocol.parameters import ClientId
+from fl_chain.training.datasets import Datasets, datasets_of
 
-MakeModel = Callable[[], nn.Module]
+MakeModel = Callable[..., nn.Module]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Only Flower clients may come without a `learner`."""
+    """The first model, the sites that train it, and the test set. `learner` is None only where
+    Flower clients bring their own model."""
 
     first: Model
     sites: list[Site]
@@ -53,12 +55,13 @@ class Workload:
         return flower.arrays_of(model, sorted(model.tensors))
 
     def fingerprints(self) -> dict[str, str]:
-        """To notice that a resumed run is another one."""
+        """Hashes of the first model and the data, to notice that a resumed run is another one."""
         data = fingerprint(site.examples for site in self.sites if isinstance(site, DatasetSite))
         return {"first model": self.first.hash.hex(), "data": data}
 
 
 def recipe_of(settings: Settings) -> Recipe:
+    """The settings `train.*`, with the functions that they name loaded."""
     fields = dict(settings.train)
     for name, builtins in (("optimiser", OPTIMISERS), ("loss", LOSSES), ("function", ())):
         if isinstance(fields[name], str) and fields[name] not in builtins:
@@ -68,51 +71,35 @@ def recipe_of(settings: Settings) -> Recipe:
     return Recipe(**fields, task=settings.known_task)
 
 
-def prepare(settings: Settings) -> Workload:
-    """The model and the clients that the settings name."""
-    own = own_model(settings)
+def load_workload(
+    settings: Settings, only: ClientId | None = None, schema: Schema | None = None
+) -> Workload:
+    """Builds the model and the sites that the settings name. A deployed client asks for `only` its
+    own site, and gives its federation's `schema`."""
+    make_model = model_maker(settings)
     if settings.flower.client:
-        clients = [flower_client(settings, index) for index in range(settings.clients)]
-        return assemble(settings, own, Datasets(clients, None))
-    datasets = datasets_of(settings, scale_arrays=not own)
-    return assemble(settings, sized(own or MODELS[settings.model], datasets, not own), datasets)
+        ids = range(settings.clients) if only is None else [only]
+        clients = [_flower_client(settings, id_) for id_ in ids]
+        return build_workload(settings, make_model, Datasets(clients, None))
+    datasets = datasets_of(settings, scale_arrays=settings.model in MODELS, schema=schema)
+    if only is not None and only >= len(datasets.clients):
+        raise InputError(f"data.source has no part for client {only}: give --data")
+    return build_workload(settings, make_model, datasets, only)
 
 
-def own_model(settings: Settings) -> Callable[..., nn.Module] | None:
-    return None if settings.model in MODELS else load_function("model", settings.model, MODELS)
-
-
-def flower_client(settings: Settings, index: int) -> Any:
-    client_fn = settings.flower.client
-    if not callable(client_fn):
-        client_fn = load_function("flower.client", str(client_fn), ())
-    with seeded(settings.seed, index):
-        return flower.make_client(client_fn, index, settings.clients, settings.flower.config)
-
-
-def sized(make: Callable[..., nn.Module], datasets: Datasets, built_in: bool) -> MakeModel:
-    """A maker with two required arguments gets the inputs' shape and the count of outputs."""
-    parameters = inspect.signature(make).parameters.values()
-    required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-    if not built_in and len(required) != 2:
-        return make
-    if datasets.schema:
-        return partial(make, datasets.schema.input_shape, datasets.schema.outputs)
-    examples = [DatasetExamples(data, "the training set") for data in datasets.clients]
-    inputs, targets = next(read_all(max(examples, key=len)))
-    if isinstance(inputs, list | dict):
-        raise InputError("a built-in model takes one input tensor: set model to your own")
-    if targets.is_floating_point():
-        return partial(make, tuple(inputs.shape[1:]), targets[0].numel())
-    classes = 1 + max(int(all_targets(part).max()) for part in examples if len(part))
-    return partial(make, tuple(inputs.shape[1:]), classes)
-
-
-def assemble(settings: Settings, make_model: MakeModel | None, datasets: Datasets) -> Workload:
-    """Each of `datasets.clients` is a dataset, or a Flower client."""
-    clients = [flower.numpy_client(client) for client in datasets.clients]
+def build_workload(
+    settings: Settings,
+    make_model: MakeModel | None,
+    datasets: Datasets,
+    only: ClientId | None = None,
+) -> Workload:
+    """Makes the first model, and a site for each of `datasets.clients`, or for `only` one. Each is
+    a dataset or a Flower client. The model is sized by all of them in either case."""
+    make_module = make_model and sized(make_model, datasets)
+    given = datasets.clients if only is None else [datasets.clients[only]]
+    clients = [flower.numpy_client(client) for client in given]
     data = {
-        index: DatasetExamples(datasets.clients[index], f"client {index}'s data")
+        index: DatasetExamples(given[index], f"client {index if only is None else only}'s data")
         for index, client in enumerate(clients)
         if client is None
     }
@@ -121,7 +108,7 @@ def assemble(settings: Settings, make_model: MakeModel | None, datasets: Dataset
         raise InputError("the test set is empty")
     if len(data) == len(clients) and not any(map(len, data.values())):
         raise InputError("no client has any example")
-    if make_model is None and (data or test is not None):
+    if make_module is None and (data or test is not None):
         raise InputError("datasets need a model: only Flower clients bring their own")
 
     recipe, schema = recipe_of(settings), datasets.schema
@@ -129,10 +116,10 @@ def assemble(settings: Settings, make_model: MakeModel | None, datasets: Dataset
         recipe = replace(recipe, task="classification" if schema.classes else "regression")
     flowers = [client for client in clients if client is not None]
     with seeded(settings.seed):
-        if make_model is None:
+        if make_module is None:
             learner, (first, names) = None, flower.first_model(flowers[0])
         else:
-            learner = Learner(make_model(), recipe)
+            learner = Learner(make_module(), recipe)
             # Users' own training needs no loss from here, and may take data of any form.
             tried = [] if recipe.function else sorted(data.values(), key=len, reverse=True)
             studied = _study(learner, [*filter(len, tried)] or filter(None, [test]))
@@ -145,6 +132,38 @@ def assemble(settings: Settings, make_model: MakeModel | None, datasets: Dataset
         for index, client in enumerate(clients)
     ]
     return Workload(first, sites, learner, test, schema, datasets.notes)
+
+
+def model_maker(settings: Settings) -> MakeModel | None:
+    """The function that the setting `model` names. None where Flower clients bring their own."""
+    if settings.model not in MODELS:
+        return load_function("model", settings.model, MODELS)
+    return None if settings.flower.client else MODELS[settings.model]
+
+
+def sized(make_model: MakeModel, datasets: Datasets) -> Callable[[], nn.Module]:
+    """Fills in the inputs' shape and the count of outputs, for a built-in model or a function with
+    two required arguments. Any other function is called with none."""
+    parameters = inspect.signature(make_model).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    if make_model not in MODELS.values() and len(required) != 2:
+        return make_model
+    if datasets.schema:
+        return partial(make_model, datasets.schema.input_shape, datasets.schema.outputs)
+    examples = [DatasetExamples(data, "the training set") for data in datasets.clients]
+    inputs, targets = next(read_all(max(examples, key=len)))
+    if isinstance(inputs, list | dict):
+        raise InputError("a built-in model takes one input tensor: set model to your own")
+    if targets.is_floating_point():
+        return partial(make_model, tuple(inputs.shape[1:]), targets[0].numel())
+    classes = 1 + max(int(all_targets(part).max()) for part in examples if len(part))
+    return partial(make_model, tuple(inputs.shape[1:]), classes)
+
+
+def _flower_client(settings: Settings, id_: int) -> Any:
+    client_fn = load_function("flower.client", settings.flower.client or "", ())
+    with seeded(settings.seed, id_):
+        return flower.make_client(client_fn, id_, settings.clients, settings.flower.config)
 
 
 def _study(learner: Learner, candidates: Iterable[Examples]) -> Examples | None:

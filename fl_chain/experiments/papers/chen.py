@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError
-from fl_chain.papers import Overrides, timings
-from fl_chain.simulation.batch import Figures, run_all
-from fl_chain.simulation.charts import line_chart, markdown
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.workload import prepare
+from fl_chain.experiments.batch import Figures, run_all
+from fl_chain.experiments.charts import line_chart, markdown
+from fl_chain.experiments.papers import Overrides, timings
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.training.workload import load_workload
 
 SET_UP = {"private": False, "attack": {"name": "label-flip", "fraction": 0.3}}
 # Each curve's settings, and the paper's final accuracy.
@@ -29,23 +30,23 @@ Play = Callable[..., list[Figures]]
 
 def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
     def play(*changes: Mapping[str, Any], curves: bool = False) -> list[Figures]:
-        runs = [Settings.of(SET_UP, *overrides, change) for change in changes]
+        runs = [SimulationSettings.of(SET_UP, *overrides, change) for change in changes]
         results = run_all(runs, folder, jobs, curves)
         for figures in results:
             if figures.error:
                 raise InputError(f"a run failed: {figures.error}")
         return results
 
-    settings = Settings.of(SET_UP, *overrides)
+    settings = SimulationSettings.of(SET_UP, *overrides)
     training = play(*(change for change, _ in FIGURE_3.values()), curves=True)
     return "\n\n".join(
         [
-            f"Our set-up: {', '.join(settings.data.source)}, split {settings.data.split} among "
+            f"Our set-up: {settings.data.source_names}, split {settings.data.split} among "
             f"{settings.clients} clients; {settings.model}; {settings.rounds} rounds; "
             f"{settings.attack.fraction:.0%} of the clients use {settings.attack.name}; the rule "
             f"is {settings.rule}. The paper's data, model and attack are unknown to us.",
             _figure_3(training, folder),
-            _figure_4(play, settings.rule, folder),
+            _figure_4(play, name_of(settings.rule), folder),
             _figures_5_to_7(settings, folder),
             _table_2(training),
         ]
@@ -91,8 +92,8 @@ def _samples(share: float) -> dict[str, Any]:
     return _users(1) | {"attack.samples": share}
 
 
-def _figures_5_to_7(settings: Settings, folder: Path) -> str:
-    dimension, clients = prepare(settings).first.dimension, settings.clients
+def _figures_5_to_7(settings: SimulationSettings, folder: Path) -> str:
+    dimension, clients = load_workload(settings).first.dimension, settings.clients
     users = sorted({min(max(3, clients * halves // 2), 100) for halves in (1, 2, 4, 7, 10)})
     by_users = [timings.phases(count, settings.edges, dimension) for count in users]
     by_edges = [timings.phases(clients, count, dimension) for count in EDGE_COUNTS]

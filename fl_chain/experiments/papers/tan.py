@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fl_chain.errors import InputError
+from fl_chain.experiments import charts
+from fl_chain.experiments.batch import run_all
+from fl_chain.experiments.reconstruction import Attempt, Victim
 from fl_chain.learning.leakage.channel import Channel
 from fl_chain.learning.leakage.noisy_site import Budget
-from fl_chain.simulation import charts
-from fl_chain.simulation.batch import run_all
-from fl_chain.simulation.reconstruction import Attempt, Victim
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.settings import SimulationSettings
 
 SET_UP = {"private": False, "rounds": 10}
 KAPPAS = {"natural": (1, 2, 5, 15, 50), "white": (5, 10, 15, 50, 150)}
@@ -27,7 +27,7 @@ _EXAMPLES, _CLIP = 500, 1.0
 
 
 def reproduce(overrides: Sequence[Mapping[str, Any]], folder: Path, jobs: int | None) -> str:
-    settings = Settings.of(SET_UP, *overrides)
+    settings = SimulationSettings.of(SET_UP, *overrides)
     if settings.leakage.kappa:
         raise InputError("reproduce tan tries its own values of leakage.kappa: leave it out")
     victim = Victim(settings)
@@ -42,7 +42,7 @@ def reproduce(overrides: Sequence[Mapping[str, Any]], folder: Path, jobs: int | 
     for multiplier in NOISE_MULTIPLIERS if find_spec("opacus") else ():
         defences["DP-SGD", multiplier] = {"train.function": f"{__name__}:{_DP_SGD[multiplier]}"}
         attacks["DP-SGD", multiplier] = _attack(victim, clean, _as_channel(victim, multiplier))
-    runs = [Settings.of(SET_UP, *overrides, defence) for defence in defences.values()]
+    runs = [SimulationSettings.of(SET_UP, *overrides, defence) for defence in defences.values()]
     accuracy = {
         key: f.accuracy or 0 for key, f in zip(defences, run_all(runs, folder, jobs), strict=True)
     }
@@ -82,7 +82,7 @@ def reproduce(overrides: Sequence[Mapping[str, Any]], folder: Path, jobs: int | 
     )
     return "\n\n".join(
         [
-            f"Our set-up: {', '.join(settings.data.source)}, {settings.clients} clients, "
+            f"Our set-up: {settings.data.source_names}, {settings.clients} clients, "
             f"{settings.model}, {settings.rounds} rounds. The attacker has {len(clean)} examples "
             "exactly as noised, which is all that any inversion can give, and denoises them. The "
             f"class's mean scores {baseline:.1f} dB.",

@@ -14,7 +14,7 @@ from fl_chain.protocol.model import Model
 from fl_chain.simulation.federation import LocalFederation
 from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.result import list_by
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.settings import SimulationSettings
 
 
 class Arena(Protocol):
@@ -48,7 +48,9 @@ class PrivateArena:
 
 
 class PlaintextArena:
-    def __init__(self, defence: Defence, model: Model, played: int, settings: Settings) -> None:
+    def __init__(
+        self, defence: Defence, model: Model, played: int, settings: SimulationSettings
+    ) -> None:
         self._defence, self._model, self._round = defence, model, played
         self._counts = settings.clients, settings.thresholds.clients
 

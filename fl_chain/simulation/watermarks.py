@@ -1,7 +1,6 @@
 """The watermarks of a simulated run. Their keys are the run's own, and sit beside its model."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +8,22 @@ from fl_chain.chain import development
 from fl_chain.chain.watermarks import WatermarksContract
 from fl_chain.errors import InputError
 from fl_chain.protocol.parameters import Address
+from fl_chain.runs import SECRETS, read_summary
 from fl_chain.simulation.federation import LocalFederation
-from fl_chain.simulation.run_paths import SECRETS, read_summary
-from fl_chain.simulation.safeguards import new_key
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.workload import Workload
-from fl_chain.watermark.key_file import Owned, load_key, save_key
-from fl_chain.watermark.verification import Predict, verify
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.training.protections import new_key
+from fl_chain.training.workload import Workload
+from fl_chain.watermark.key_file import OwnedKey, load_key, save_key
+from fl_chain.watermark.verification import Predict, findings
 
 
 def enrol_owners(
     clients: Sequence[int],
     workload: Workload,
-    settings: Settings,
+    settings: SimulationSettings,
     federation: LocalFederation | None,
     folder: Path | None,
-) -> list[Owned]:
+) -> list[OwnedKey]:
     """Before the first round, so that labels follow from the first model that is committed."""
     owners = []
     for client in clients:
@@ -33,7 +32,7 @@ def enrol_owners(
         path = folder and folder / SECRETS / f"watermark-{client}.json"
         owned = load_key(path) if path and path.exists() else None
         if owned is None or owned.key.owner != account:  # a run that was killed before it began
-            owned = Owned(new_key(workload, settings, account), client)
+            owned = OwnedKey(new_key(workload, settings, account), client)
             if path:
                 save_key(path, owned)
         if federation and identity and federation.contract.status().round == 0:
@@ -45,7 +44,7 @@ def enrol_owners(
     return owners
 
 
-def owners_in(folder: Path) -> tuple[list[Owned], bytes]:
+def owners_in(folder: Path) -> tuple[list[OwnedKey], bytes]:
     """A run folder's keys, and the hash that their labels follow from."""
     owners = sorted(
         map(load_key, (folder / SECRETS).glob("watermark-*.json")), key=lambda o: o.client
@@ -54,10 +53,6 @@ def owners_in(folder: Path) -> tuple[list[Owned], bytes]:
     if not owners or not rounds:
         raise InputError(f"{folder} has no watermark keys, or no round yet: set watermark.owners")
     return owners, bytes.fromhex(rounds[0]["model_hash"])
-
-
-def findings(owners: Iterable[Owned], bound: bytes, predict: Predict) -> list[dict[str, Any]]:
-    return [{"client": o.client, **asdict(verify(predict, o.key, bound))} for o in owners]
 
 
 def verify_watermarks(folder: str | Path, predict: Predict) -> list[dict[str, Any]]:

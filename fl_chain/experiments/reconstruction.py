@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from fl_chain.errors import InputError
+from fl_chain.lab.catalogue import find_defence
 from fl_chain.lab.defence import Context
 from fl_chain.lab.denoising import SHARPNESSES, ClassPrior
 from fl_chain.lab.inversion import INVERSIONS
@@ -24,11 +25,10 @@ from fl_chain.learning.leakage.noisy_site import as_tensors, for_training
 from fl_chain.learning.randomness import seeded
 from fl_chain.protocol.encoding import Floats, encode
 from fl_chain.protocol.model import Model
-from fl_chain.simulation.plugins import find_defence
-from fl_chain.simulation.safeguards import budget_of
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.sources import joined
-from fl_chain.simulation.workload import prepare
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.training.datasets import joined
+from fl_chain.training.protections import budget_of
+from fl_chain.training.workload import load_workload
 
 _MOST_DB = 100
 
@@ -49,9 +49,9 @@ class Attempt:
 class Victim:
     """The first client's examples, as they are and as it trains on them."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: SimulationSettings) -> None:
         on_cpu = {"train": settings.train.model_copy(update={"device": "cpu", "epochs": 1})}
-        self.settings, workload = settings, prepare(settings.model_copy(update=on_cpu))
+        self.settings, workload = settings, load_workload(settings.model_copy(update=on_cpu))
         objective = workload.learner and workload.learner.objective
         if not workload.learner or not objective or not objective.classes or objective.binary:
             raise InputError("these attacks need datasets, and a model with a score for each class")

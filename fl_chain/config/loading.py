@@ -13,6 +13,8 @@ from fl_chain.errors import InputError
 FREE_KEYS = "flower.config."
 _PATHS = {"model", "rule", "attack.name", "data.source", "data.test", "data.schema"}
 _PATHS |= {"train.function", "train.loss", "train.optimiser", "flower.client", "leakage.weights"}
+# In Python, a function given for a whole section stands for this key of it.
+_FUNCTION_OF_SECTION = {"train": "train.function", "attack": "attack.name"}
 _OTHER_WORDS = {"lr": "rate", "learning_rate": "rate", "batch_size": "batch", "target": "label"}
 
 
@@ -74,7 +76,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
         if isinstance(value, Mapping):
             yield from flatten(value, f"{key}.")
         else:
-            yield "train.function" if key == "train" and callable(value) else key, value
+            yield _FUNCTION_OF_SECTION.get(key, key) if callable(value) else key, value
 
 
 def nearest_key(key: str, known: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Settings that name a built-in, or a user's own function as `module:function`."""
+"""Loads the users' own functions that settings name as `module:function`."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from fl_chain.errors import InputError
-from fl_chain.lab.catalogue import ATTACKS, DEFENCES
-from fl_chain.lab.defence import Defence
-from fl_chain.lab.view import Attack
 
 
 def is_reference(text: str) -> bool:
-    """`package.module:function`, or `folder/file.py:function`."""
+    """Whether this names a function: `package.module:function`, or `folder/file.py:function`."""
     module, _, name = text.rpartition(":")
     parts = [name] if module.endswith(".py") else [*module.split("."), name]
     return all(part.isidentifier() for part in parts)
 
 
-def load_function(setting: str, reference: str, builtins: Iterable[str]) -> Callable[..., Any]:
+def load_function(
+    setting: str, reference: str | Callable[..., Any], builtins: Iterable[str]
+) -> Callable[..., Any]:
+    """The function that a setting names or holds. Errors name the `setting` and its `builtins`."""
+    if callable(reference):
+        return reference
     if not is_reference(reference):
         known = ", ".join(builtins)
         raise InputError(
@@ -38,11 +40,9 @@ def load_function(setting: str, reference: str, builtins: Iterable[str]) -> Call
     return function
 
 
-def find_attack(name: str) -> Attack | None:
-    if name == "none":
-        return None
-    return ATTACKS.get(name) or load_function("attack.name", name, ["none", *ATTACKS])
-
-
-def find_defence(name: str) -> Defence:
-    return DEFENCES.get(name) or Defence(name, load_function("rule", name, DEFENCES))
+def name_of(function: str | Callable[..., Any]) -> str:
+    """How a setting's value is shown and stored: a function becomes `module:function`."""
+    if isinstance(function, str):
+        return function
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}:{named.__qualname__}"

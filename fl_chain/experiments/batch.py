@@ -15,9 +15,9 @@ from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
 from fl_chain.errors import InputError, RoundFailed
-from fl_chain.simulation.cluster import connected
+from fl_chain.simulation.ray_cluster import connected
 from fl_chain.simulation.records import Run
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.training_run import Options, check, simulate_from
 
 JOURNAL = "runs.jsonl"
@@ -74,7 +74,7 @@ class Figures:
 
 
 def run_all(
-    runs: Sequence[Settings], folder: Path, jobs: int | None = None, curves: bool = False
+    runs: Sequence[SimulationSettings], folder: Path, jobs: int | None = None, curves: bool = False
 ) -> list[Figures]:
     """Plays those runs that the folder's journal lacks. With `curves`, tests after every round."""
     address = runs[0].ray if runs else None
@@ -102,11 +102,11 @@ def run_all(
     return [known[settings] for settings in runs]
 
 
-def _serves(figures: Figures, settings: Settings, curves: bool) -> bool:
+def _serves(figures: Figures, settings: SimulationSettings, curves: bool) -> bool:
     return not curves or bool(figures.error) or len(figures.curve) == settings.rounds
 
 
-def _read(path: Path) -> Iterator[tuple[Settings, Figures]]:
+def _read(path: Path) -> Iterator[tuple[SimulationSettings, Figures]]:
     path.touch()
     whole, newline, _ = path.read_bytes().rpartition(b"\n")
     os.truncate(path, len(whole + newline))  # a kill may have cut the last line short
@@ -115,14 +115,14 @@ def _read(path: Path) -> Iterator[tuple[Settings, Figures]]:
             entry = json.loads(line)
             if (version := entry.pop("format")) != _FORMAT:
                 raise ValueError(f"its format is {version}, so upgrade fl-chain")
-            yield Settings.of(entry.pop("settings")), Figures(**entry)
+            yield SimulationSettings.of(entry.pop("settings")), Figures(**entry)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"cannot read line {number} of {path}: {error}") from error
 
 
 def _play_all(
-    runs: Sequence[Settings], jobs: int | None, curves: bool
-) -> Iterator[tuple[Settings, Figures, bool]]:
+    runs: Sequence[SimulationSettings], jobs: int | None, curves: bool
+) -> Iterator[tuple[SimulationSettings, Figures, bool]]:
     if not runs:
         return
     workers = min(jobs or _cores(), len(runs))
@@ -136,8 +136,8 @@ def _play_all(
 
 
 def _play_on(
-    address: str, runs: Sequence[Settings], curves: bool
-) -> Iterator[tuple[Settings, Figures, bool]]:
+    address: str, runs: Sequence[SimulationSettings], curves: bool
+) -> Iterator[tuple[SimulationSettings, Figures, bool]]:
     """A Ray task for each whole run."""
     with connected(address) as ray:
         remote = ray.remote(max_retries=5)(_play_alone)
@@ -147,7 +147,7 @@ def _play_on(
             yield waiting.pop(done), *ray.get(done)
 
 
-def _play_alone(settings: Settings, curves: bool) -> tuple[Figures, bool]:
+def _play_alone(settings: SimulationSettings, curves: bool) -> tuple[Figures, bool]:
     _use_one_thread()
     return _play(settings, curves)
 
@@ -162,7 +162,7 @@ def _use_one_thread() -> None:
     threadpool_limits(1)
 
 
-def _play(settings: Settings, curves: bool) -> tuple[Figures, bool]:
+def _play(settings: SimulationSettings, curves: bool) -> tuple[Figures, bool]:
     """Also says whether the outcome lasts: bad input may be mended before the next try."""
     try:
         run = simulate_from(settings, Options(progress=False, test_every_round=curves))

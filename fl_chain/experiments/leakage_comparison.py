@@ -8,21 +8,23 @@ from fl_chain.learning.leakage.bounds import Spectrum, dp_sgd_kappa
 from fl_chain.learning.leakage.channel import covariance_of
 from fl_chain.learning.leakage.noisy_site import MAX_NOISED_PARAMETERS, as_tensors
 from fl_chain.learning.sites import DatasetSite
-from fl_chain.simulation.settings import Settings
-from fl_chain.simulation.workload import Workload, prepare
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.training.workload import Workload, load_workload
 
 _GRADIENTS = 256
 
 
-def first_spectrum(settings: Settings) -> Spectrum:
+def first_spectrum(settings: SimulationSettings) -> Spectrum:
     """Of the first client's inputs, as safely as its channel would estimate it."""
-    return covariance_of(_first_data(prepare(settings))[0].flatten(1)).spectrum
+    return covariance_of(_first_data(load_workload(settings))[0].flatten(1)).spectrum
 
 
-def compare_defences(settings: Settings, noise_multiplier: float, keep: float) -> dict[str, float]:
+def compare_defences(
+    settings: SimulationSettings, noise_multiplier: float, keep: float
+) -> dict[str, float]:
     """Nats a step about a whole batch, at the first model. Without noise nothing bounds a gradient,
     so batches and compression are shown with the same noise as DP-SGD, at the median clip."""
-    workload, batch = prepare(settings), settings.train.batch
+    workload, batch = load_workload(settings), settings.train.batch
     (inputs, targets), learner = _first_data(workload), workload.learner
     assert learner is not None
     module, objective = learner.load(workload.first), learner.objective

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from fl_chain.errors import SetupError
+from fl_chain.experiments.charts import Curves
 from fl_chain.lab.defence import Context
 from fl_chain.lab.plaintext import fedavg, multi_krum
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.parameters import default_hostile
-from fl_chain.simulation.charts import Curves
 from fl_chain.simulation.federation import LocalFederation
 
 FLOWER_SCRIPT = Path(__file__).with_name("flower_secagg.py")

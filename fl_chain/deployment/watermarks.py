@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fl_chain.chain.watermarks import Mark, WatermarksContract
+from fl_chain.config.settings import Settings
 from fl_chain.deployment.keys import passphrase
 from fl_chain.deployment.party import Party
 from fl_chain.deployment.training import client_workload
 from fl_chain.errors import InputError
-from fl_chain.simulation.safeguards import new_key
-from fl_chain.simulation.settings import Settings
+from fl_chain.training.protections import new_key
 from fl_chain.watermark.key import Key
-from fl_chain.watermark.key_file import Owned, load_key, save_key
+from fl_chain.watermark.key_file import OwnedKey, load_key, save_key
 
 
 def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Path) -> Mark:
@@ -23,7 +23,7 @@ def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Pa
         client = party.client_id()
         workload = client_workload(settings, party.file.plan.declared_schema, client, has_own_data)
         key = new_key(workload, settings, party.identity.address)
-        save_key(path, Owned(key, client), passphrase(party.passphrase_file, path, new=True))
+        save_key(path, OwnedKey(key, client), passphrase(party.passphrase_file, path, new=True))
     registry = WatermarksContract(party.contract)
     if registry.lookup(key.owner, key.root) is None:
         registry.register(party.identity, key.root, key.triggers, key.classes)

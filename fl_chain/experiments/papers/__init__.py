@@ -17,5 +17,5 @@ PAPERS = ("chen", "fang", "tan")
 def find_paper(name: str) -> Reproduce:
     if name.lower() not in PAPERS:
         raise InputError(f"unknown paper {name!r}: choose {', '.join(PAPERS)}")
-    reproduce: Reproduce = import_module(f"fl_chain.papers.{name.lower()}").reproduce
+    reproduce: Reproduce = import_module(f"fl_chain.experiments.papers.{name.lower()}").reproduce
     return reproduce

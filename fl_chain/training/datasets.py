@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
+from fl_chain.config.functions import is_reference, load_function, name_of
+from fl_chain.config.settings import Settings
+from fl_chain.config.validation import Function
 from fl_chain.errors import InputError
 from fl_chain.learning.data.idx import mnist_folder
 from fl_chain.learning.data.images import visible
@@ -19,8 +22,6 @@ from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.data.source import TABLE_SUFFIXES, Source, read_source
 from fl_chain.learning.data.splits import SPLITS, Indices
 from fl_chain.learning.examples import DatasetExamples, all_targets
-from fl_chain.simulation.plugins import is_reference, load_function
-from fl_chain.simulation.settings import Settings
 
 Data = Dataset[Any]
 
@@ -29,7 +30,8 @@ _REGRESSION_BINS = 10
 
 @dataclass(frozen=True)
 class Datasets:
-    """`notes` say what was left out of the files, and why."""
+    """A dataset or a Flower client for each client, and the test set. `schema` describes data that
+    came from files, and `notes` say what was left out of those, and why."""
 
     clients: list[Any] = field(repr=False)
     test: Data | None = field(repr=False)
@@ -38,20 +40,22 @@ class Datasets:
 
 
 def load_data(
-    source: str | Path | Sequence[str | Path],
+    source: str | Path | Sequence[str | Path] | Callable[[], Any],
     *,
     clients: int | None = None,
     seed: int = 0,
     task: str = "auto",
     **data: Any,
 ) -> Datasets:
-    """Reads files for `simulate`. Other keywords are the settings `data.*`, as in `label="y"`."""
+    """Reads files, or calls a function that gives (train, test), and splits the data for
+    `simulate`. Other keywords are the settings `data.*`, as in `label="y"`."""
     given = {"seed": seed, "task": task, "data": {"source": source, **data}}
     return datasets_of(Settings.of(given, {"clients": clients} if clients else {}), False)
 
 
 def datasets_of(settings: Settings, scale_arrays: bool, schema: Schema | None = None) -> Datasets:
-    """A user's own model gets arrays as they are; a built-in one needs them scaled."""
+    """Loads `data.source`, and splits it among the clients unless each has its own part. A
+    built-in model needs `scale_arrays`; a user's own gets arrays as they are."""
     data = settings.data
     if _names_a_function(data.source):
         loaded = _from_function(data.source[0])
@@ -84,28 +88,29 @@ def own_datasets(settings: Settings, schema: Schema | None) -> Datasets:
     return replace(parts, clients=[joined(parts.clients)])
 
 
-def _names_a_function(sources: Sequence[str]) -> bool:
-    return len(sources) == 1 and is_reference(sources[0]) and not Path(sources[0]).exists()
+def _names_a_function(sources: Sequence[Function]) -> bool:
+    first, *others = sources
+    return not others and (callable(first) or (is_reference(first) and not Path(first).exists()))
 
 
 def _read_sources(
-    names: Sequence[str], settings: Settings, schema: Schema | None, notes: list[str]
+    names: Sequence[Function], settings: Settings, schema: Schema | None, notes: list[str]
 ) -> list[tuple[Source, Source | None]]:
     data = settings.data
     label, columns = (schema.label, schema.columns) if schema else (data.label, [])
     return [
         read_source(path, label, columns, data.decimal, notes)
         for name in names
-        for path in _expand(name)
+        for path in _expand(name_of(name))
     ]
 
 
-def _from_function(reference: str) -> Datasets:
+def _from_function(reference: Function) -> Datasets:
     loaded = load_function("data.source", reference, ["mnist", "a file", "a folder"])()
     if isinstance(loaded, Datasets):
         return loaded
     if not isinstance(loaded, tuple | list) or len(loaded) != 2:
-        raise InputError(f"{reference} must return two datasets: (train, test)")
+        raise InputError(f"{name_of(reference)} must return two datasets: (train, test)")
     train, test = loaded
     is_several = isinstance(train, list) and all(isinstance(part, Dataset) for part in train)
     return Datasets(train if is_several and train else [train], test)

@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fl_chain.config.loading import assignment
 from fl_chain.errors import InputError
+from fl_chain.experiments import charts
+from fl_chain.experiments.batch import Figures, run_all
 from fl_chain.lab.catalogue import ATTACKS
-from fl_chain.simulation import charts
-from fl_chain.simulation.batch import Figures, run_all
-from fl_chain.simulation.keys import assignment
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.settings import SimulationSettings
 
 MAX_RUNS = 10_000
 
@@ -40,7 +40,7 @@ def sweep(base: Sequence[Mapping[str, Any]], grid: Grid, folder: Path, jobs: int
     """Runs what the folder lacks, in plaintext unless `private` is set. Gives the heat map's
     numbers as a table, and each error once."""
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-    runs = [Settings.of({"private": False}, *base, point) for point in points]
+    runs = [SimulationSettings.of({"private": False}, *base, point) for point in points]
     results = run_all(runs, folder, jobs)
     errors = list(dict.fromkeys(figures.error for figures in results if figures.error))
     if all(figures.error for figures in results):

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
+from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.lab.poison import Poison, Poisoned, plain
 from fl_chain.learning.flower import FlowerSite
 from fl_chain.learning.sites import DatasetSite, Site, local_update
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
-from fl_chain.simulation.cluster import connected
-from fl_chain.simulation.settings import Settings
+from fl_chain.simulation.ray_cluster import connected
+from fl_chain.simulation.settings import SimulationSettings
 
 Update = Floats | UnusableUpdate
 # Some clients' updates, in their order: of the model that each is given, after so many commits.
@@ -27,7 +28,7 @@ class Crew:
     """`bound` is the hash of the first model that a round committed: watermarks' labels follow from
     it. `classes` is None for a regression."""
 
-    settings: Settings
+    settings: SimulationSettings
     sites: list[Site]
     classes: int | None
     bound: bytes | None = None
@@ -45,9 +46,9 @@ class Crew:
     def _poisoned(self, client: int, poison: Poison) -> Site:
         attack, site = self.settings.attack, self.sites[client]
         if not isinstance(site, DatasetSite):
-            raise InputError(f"{attack.name} cannot reach a Flower client's data")
+            raise InputError(f"{name_of(attack.name)} cannot reach a Flower client's data")
         if self.classes is None:
-            raise InputError(f"{attack.name} needs a classifier, and a test set")
+            raise InputError(f"{name_of(attack.name)} needs a classifier, and a test set")
         if len(site.examples):
             plain(site.examples.batch(torch.arange(1)))
         poison = poison if attack.samples is None else replace(poison, share=attack.samples)

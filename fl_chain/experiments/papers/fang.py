@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from fl_chain.errors import InputError
-from fl_chain.papers import Overrides
-from fl_chain.simulation.batch import run_all
-from fl_chain.simulation.charts import markdown, write_csv
-from fl_chain.simulation.settings import Settings
+from fl_chain.experiments.batch import run_all
+from fl_chain.experiments.charts import markdown, write_csv
+from fl_chain.experiments.papers import Overrides
+from fl_chain.simulation.settings import SimulationSettings
 
 SET_UP = {
     "private": False,
@@ -42,7 +42,9 @@ def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
     def errors(cells: list[Cell], rates: list[float]) -> dict[tuple[float, str, str], float]:
         keys = [(rate, *cell) for rate in rates for cell in cells]
         runs = [
-            Settings.of(SET_UP, *overrides, {"train.rate": r, "rule": rule, "attack.name": attack})
+            SimulationSettings.of(
+                SET_UP, *overrides, {"train.rate": r, "rule": rule, "attack.name": attack}
+            )
             for r, rule, attack in keys
         ]
         found = {}
@@ -52,7 +54,7 @@ def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
             found[key] = 1 - figures.accuracy
         return found
 
-    settings = Settings.of(SET_UP, *overrides)
+    settings = SimulationSettings.of(SET_UP, *overrides)
     given = "rate" in settings.train.model_fields_set
     rates = [settings.train.rate] if given else list(RATES)
     clean = errors([(rule, "none") for rule in TABLE_2], rates)

@@ -1,0 +1,220 @@
+"""The settings that simulations and deployments share. Each of the two extends `Settings`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from fl_chain.config.functions import name_of
+from fl_chain.config.loading import FREE_KEYS, flatten, layers, nearest_key
+from fl_chain.config.recipe import LOSSES, OPTIMISERS, REGRESSION_LOSSES, TASKS, Recipe
+from fl_chain.config.validation import (
+    Count,
+    Function,
+    Names,
+    Number,
+    Section,
+    as_names,
+    builtin,
+    validated,
+)
+from fl_chain.errors import InputError
+from fl_chain.protocol.parameters import Thresholds, invited_of
+from fl_chain.protocol.rules import DEFAULT_RULE, RULES
+
+
+def _split(value: object) -> str:
+    text = "".join(str(value).lower().split())
+    kind, _, alpha = text.partition(":")
+    try:
+        if text == "iid" or 0 < float(alpha) <= {"dirichlet": 1e9, "fang": 1}.get(kind, 0):
+            return text
+    except ValueError:
+        pass
+    raise ValueError(
+        "it should be iid, dirichlet:ALPHA with a positive alpha, or fang:BIAS up to 1"
+    )
+
+
+def _sources(value: object) -> tuple[object, ...]:
+    if callable(value):
+        return (value,)
+    return tuple("mnist" if name.lower() == "mnist" else name for name in as_names(value))
+
+
+def _decimal_mark(value: object) -> object:
+    return {"point": ".", "dot": ".", "comma": ","}.get(str(value).lower(), value)
+
+
+def _device(value: object) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(value).strip().lower()):
+        raise ValueError("it should be auto, cpu, cuda or cuda:N")
+    return name
+
+
+def _numbers_or_file(value: Any) -> object:
+    if value is None or str(value).endswith(".npy"):
+        return value and str(value)
+    return tuple(map(float, as_names(value.tolist() if hasattr(value, "tolist") else value)))
+
+
+_lower = BeforeValidator(
+    lambda v: re.sub("[ _]", "-", str(v).strip().lower()).replace("ized", "ised")
+)
+
+
+class TrainSettings(Section):
+    optimiser: Annotated[Function, builtin(*OPTIMISERS)] = "sgd"
+    rate: Number = Field(default_factory=lambda s: OPTIMISERS.get(s.get("optimiser"), 0.001), gt=0)
+    momentum: Number = Field(default=0, ge=0, lt=1)
+    weight_decay: Number = Field(default=0, ge=0)
+    batch: Count = Field(default=Recipe.batch, ge=1)
+    epochs: Count = Field(default=1, ge=1)
+    steps: Count | None = Field(default=None, ge=1)
+    loss: Annotated[Function, builtin(*LOSSES)] = "auto"
+    function: Function | None = None
+    device: Annotated[str, BeforeValidator(_device)] = "auto"
+
+
+class DataSettings(Section):
+    source: Annotated[tuple[Function, ...], BeforeValidator(_sources), Field(min_length=1)] = (
+        "mnist",
+    )
+    split: Annotated[str, BeforeValidator(_split)] = "iid"
+    label: str | None = Field(default=None, coerce_numbers_to_str=True)
+    test: Names = ()
+    holdout: Number = Field(default=0.2, ge=0, lt=1)
+    ignore: Names = ()
+    categorical: Names = ()
+    decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_decimal_mark)] = None
+    image_size: Count | None = Field(default=None, ge=1, le=4096)
+    schema_file: Annotated[str | None, BeforeValidator(lambda v: v and str(v))] = Field(
+        default=None, alias="schema"
+    )
+
+    @property
+    def source_names(self) -> str:
+        return ", ".join(map(name_of, self.source))
+
+
+class FlowerSettings(Section):
+    client: Function | None = None
+    config: dict[str, bool | int | float | str] = Field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return hash((self.client, frozenset(self.config.items())))
+
+
+class WatermarkSettings(Section):
+    method: Annotated[Literal["least-norm", "step-by-step", "mixed"], _lower] = "least-norm"
+    strength: Number = Field(default=1.5, gt=0)
+    triggers: Count | None = Field(default=None, ge=1, le=1000)
+
+
+class LeakageSettings(Section):
+    kappa: Number | None = Field(default=None, gt=0)
+    channel: Annotated[Literal["natural", "white", "personalised", "parameters"], _lower] = (
+        "natural"
+    )
+    weights: Annotated[tuple[float, ...] | str | None, BeforeValidator(_numbers_or_file)] = None
+    fresh: bool = False
+    budget: Number | None = Field(default=None, gt=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kappa is None and self.model_dump(exclude_defaults=True):
+            raise ValueError("it does nothing without leakage.kappa")
+        if (self.channel == "personalised") != (self.weights is not None):
+            raise ValueError("leakage.weights and leakage.channel=personalised go together")
+        if (self.fresh or self.channel == "parameters") and self.budget is None:
+            raise ValueError("fresh noise adds up, so it needs leakage.budget, the most in all")
+        return self
+
+
+class Settings(Section):
+    """Who takes part and what they train. docs/simulation.md describes each key."""
+
+    clients: Count = 20
+    invited: Count | None = None
+    edges: Count = 5
+    colluding_edges: Count = 1
+    faulty_edges: Count | None = None
+    hostile_clients: Count | None = None
+    confirmations: Count = Field(default=0, ge=0)
+    rule: Annotated[Function, builtin(*RULES)] = DEFAULT_RULE
+    rounds: Count = Field(default=20, ge=1)
+    seed: Count = Field(default=0, ge=0)
+    model: Annotated[str, builtin("logistic", "mlp", "cnn")] = "mlp"
+    task: Annotated[Literal["auto", "classification", "regression"], builtin(*TASKS)] = "auto"
+    train: TrainSettings = TrainSettings()
+    data: DataSettings = DataSettings()
+    flower: FlowerSettings = FlowerSettings()
+    watermark: WatermarkSettings = WatermarkSettings()
+    leakage: LeakageSettings = LeakageSettings()
+
+    @classmethod
+    def of(cls, *layers: Mapping[str, Any]) -> Self:
+        """Reads and checks settings. Later layers win. A key is nested, as in TOML, or dotted."""
+        known = cls().flat()
+        nested: dict[str, Any] = {}
+        for key, value in (item for layer in layers for item in flatten(layer)):
+            if key.startswith(FREE_KEYS):
+                config = nested.setdefault("flower", {}).setdefault("config", {})
+                config[key.removeprefix(FREE_KEYS)] = value
+                continue
+            if key not in known:
+                raise InputError(
+                    f"unknown setting {key!r}: did you mean {nearest_key(key, known)}?"
+                )
+            section, _, name = key.rpartition(".")
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+        settings = validated(cls, nested)
+        settings._check_together()
+        return settings
+
+    @classmethod
+    def load(cls, path: Path | None, assignments: Sequence[str]) -> Self:
+        return cls.of(*layers(path, assignments))
+
+    def flat(self) -> dict[str, Any]:
+        """The settings by their dotted keys, with values that JSON can hold."""
+        return dict(flatten(self.model_dump(mode="json")))
+
+    def with_clients(self, count: int) -> Self:
+        """Sets the count of clients, for data that comes as one part for each client."""
+        if "clients" in self.model_fields_set and self.clients != count:
+            raise InputError(f"clients is {self.clients}, but the data is that of {count} clients")
+        settings = self.model_copy(update={"clients": count})
+        _ = settings.thresholds
+        return settings
+
+    @property
+    def known_task(self) -> str:
+        """The task as far as the settings tell it: a built-in loss implies one."""
+        if self.train.loss not in LOSSES[1:]:
+            return self.task
+        return "regression" if self.train.loss in REGRESSION_LOSSES else "classification"
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds.of(
+            invited_of(self.clients, self.invited),
+            self.edges,
+            self.colluding_edges,
+            self.faulty_edges,
+            self.hostile_clients,
+        )
+
+    def _check_together(self) -> None:
+        """Refuses settings that contradict one another, before any data is loaded."""
+        if self.train.momentum and self.train.optimiser in ("adam", "adamw"):
+            raise InputError(f"train.momentum is for sgd and rmsprop, not {self.train.optimiser}")
+        if self.task not in ("auto", self.known_task):
+            raise InputError(f"train.loss={self.train.loss} is not for a {self.task}")
+        _ = self.thresholds  # checks the counts

@@ -1,0 +1,42 @@
+"""A deployment's settings: which of them all parties agree on, and which each sets for itself."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fl_chain.config.loading import flatten
+from fl_chain.config.settings import Settings
+from fl_chain.errors import InputError
+
+# The beginnings of keys. The counts of members and the rule are on the chain in their own right.
+_AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
+_LOCAL = ("train.device", "data.", "flower.client", "leakage.", "watermark.")
+
+
+class DeploymentSettings(Settings):
+    """The settings in a federation's file, with a party's own laid over them."""
+
+    def agreed(self) -> dict[str, Any]:
+        """The training settings that the chain holds, so that all parties can check theirs."""
+        flat = self.flat().items()
+        return {key: value for key, value in flat if key.startswith(_AGREED) and key not in _LOCAL}
+
+
+def check_local(layers: Sequence[Mapping[str, Any]]) -> None:
+    """Refuses a party's own setting that is not its to choose."""
+    for key, _ in (item for layer in layers for item in flatten(layer)):
+        if not key.startswith(_LOCAL) or key == "data.schema":
+            raise InputError(f"{key} is for all parties to agree on, so only the owner sets it")
+
+
+def without_idle_keys(written: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the settings of simulations that a federation's file of format 1 may hold, where
+    they ask for nothing: `ray`, `private = true`, no attack and no mark owners."""
+    text = {key: str(value).strip().lower() for key, value in written.items()}
+    idle = {"ray"}
+    if text.get("private") in ("true", "1", "yes", "on", "t", "y"):
+        idle.add("private")
+    if text.get("watermark.owners") == "0":
+        idle.add("watermark.owners")
+    if text.get("attack.name", "none") == "none":
+        idle |= {"attack.name", "attack.fraction", "attack.samples"}
+    return {key: value for key, value in written.items() if key not in idle}

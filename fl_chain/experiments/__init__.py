@@ -1,0 +1,1 @@
+"""Studies made of simulations: sweeps, the papers' tables, leakage and watermark removal."""

@@ -1,0 +1,53 @@
+"""`fl-chain watermark removal`: which of a run's marks survive a thief's changes to its model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from fl_chain.errors import InputError
+from fl_chain.learning.examples import DatasetExamples
+from fl_chain.protocol.model import Model
+from fl_chain.runs import MODEL, stored_settings
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.simulation.watermarks import owners_in
+from fl_chain.training.datasets import joined
+from fl_chain.training.workload import load_workload
+from fl_chain.watermark.removal import Thief
+from fl_chain.watermark.verification import findings
+
+_THIEFS_FRACTION = 0.1
+
+
+def removal_study(
+    folder: Path, model: Path | None, own: Sequence[Mapping[str, Any]]
+) -> Iterator[dict[str, Any]]:
+    """Gives a row for each attempt at removal. The thief has a tenth of the clients' data, and
+    trains as they did, but for its `own` settings."""
+    stored, (owners, bound) = stored_settings(folder), owners_in(folder)
+    if "model" not in stored:
+        raise InputError(
+            "the study needs the run's model and data: make it with `fl-chain simulate`"
+        )
+    workload = load_workload(SimulationSettings.of(stored, {"train.steps": None}, *own))
+    if (learner := workload.learner) is None or not workload.datasets:
+        raise InputError("the study needs datasets, which Flower clients keep to themselves")
+    everything = joined(workload.datasets)
+    order = np.random.default_rng(0).permutation(sum(map(len, workload.datasets)))
+    taken: Any = torch.from_numpy(order[: max(int(_THIEFS_FRACTION * len(order)), 2)])
+    stolen = Model((model or folder / MODEL).read_bytes())
+    thief = Thief(stolen, learner, DatasetExamples(Subset(everything, taken), "the thief's data"))
+    for name, changed in thief.attempts(workload.first):
+        marks = findings(owners, bound, partial(learner.outputs, learner.load(changed)))
+        yield {
+            "attempt": name,
+            "trigger_accuracy": fmean(mark["hits"] / mark["triggers"] for mark in marks),
+            "verified": sum(mark["verified"] for mark in marks),
+            "owners": len(marks),
+            "accuracy": workload.scores(changed, 0).accuracy,
+        }

@@ -1,0 +1,76 @@
+"""The types of `simulate`'s keywords, for editors and type checkers.
+
+Each mirrors a section of the settings, which does the checking; a test holds their keys equal.
+Wherever a setting takes `module:function`, its keyword takes the function itself too.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict
+
+from numpy.typing import ArrayLike
+
+from fl_chain.lab.defence import Aggregate, Context
+from fl_chain.lab.view import Attack
+from fl_chain.protocol.encoding import Floats
+
+
+class TrainKeywords(TypedDict, total=False):
+    optimiser: str | Callable[..., Any]
+    rate: float
+    momentum: float
+    weight_decay: float
+    batch: int
+    epochs: int
+    steps: int | None
+    loss: str | Callable[..., Any]
+    function: str | Callable[..., Any] | None
+    device: str
+
+
+class FlowerKeywords(TypedDict, total=False):
+    client: str | Callable[..., Any] | None
+    config: Mapping[str, bool | int | float | str]
+
+
+class AttackKeywords(TypedDict, total=False):
+    name: str | Attack
+    fraction: float
+    samples: float | None
+
+
+class WatermarkKeywords(TypedDict, total=False):
+    owners: int
+    method: Literal["least-norm", "step-by-step", "mixed"]
+    strength: float
+    triggers: int | None
+
+
+class LeakageKeywords(TypedDict, total=False):
+    kappa: float | None
+    channel: Literal["natural", "white", "personalised", "parameters"]
+    weights: ArrayLike | None
+    fresh: bool
+    budget: float | None
+
+
+class Keywords(TypedDict, total=False):
+    """Every setting but `model` and `data.*`, which `simulate` takes as arguments."""
+
+    clients: int
+    invited: int | None
+    edges: int
+    colluding_edges: int
+    faulty_edges: int | None
+    hostile_clients: int | None
+    confirmations: int
+    rule: str | Callable[[Floats, Context], Floats | Aggregate]
+    private: bool
+    ray: str | None
+    rounds: int
+    seed: int
+    task: Literal["auto", "classification", "regression"]
+    train: TrainKeywords | Callable[..., Any]
+    flower: FlowerKeywords
+    attack: AttackKeywords | Attack
+    watermark: WatermarkKeywords
+    leakage: LeakageKeywords

@@ -1,0 +1,88 @@
+"""Adds to a site what its client has asked for: noise on its data, and a mark in its updates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fl_chain.config.settings import Settings
+from fl_chain.errors import InputError
+from fl_chain.learning.leakage.accountant import Accountant
+from fl_chain.learning.leakage.noisy_site import Budget, NoisySite
+from fl_chain.learning.sites import DatasetSite, Site
+from fl_chain.protocol.parameters import Address
+from fl_chain.training.workload import Workload
+from fl_chain.watermark.key import Key, default_triggers
+from fl_chain.watermark.marking import MarkingSite, key_shape
+
+
+@dataclass(frozen=True)
+class Marking:
+    """A mark to embed. `bound_hash` gives the hash that its labels follow from, once that model
+    is committed."""
+
+    key: Key
+    bound_hash: Callable[[], bytes | None]
+
+
+@dataclass(frozen=True)
+class ProtectedSite:
+    """A site with its protections on. `accountant` counts its leakage, if it is noised."""
+
+    site: Site
+    accountant: Accountant | None
+
+
+def protect(
+    site: Site, workload: Workload, settings: Settings, folder: Path | None, mark: Marking | None
+) -> ProtectedSite:
+    """Wraps a site in the noise that `leakage.*` asks for, and then in its mark. `folder` keeps
+    the noised data and the account."""
+    accountant = None
+    if budget := budget_of(settings):
+        if not isinstance(site, DatasetSite):
+            raise InputError("leakage.kappa cannot reach a Flower client's data")
+        site = NoisySite(site, budget, folder)
+        accountant = site.accountant
+    if mark:
+        given, learner = settings.watermark, workload.learner
+        if learner is None:
+            raise InputError("a watermark needs the model as a torch module")
+        if given.method != "least-norm" and (settings.train.function or settings.flower.client):
+            raise InputError(f"watermark.method={given.method} needs the built-in training")
+        site = MarkingSite(site, learner, mark.key, mark.bound_hash, given.method, given.strength)
+    return ProtectedSite(site, accountant)
+
+
+def budget_of(settings: Settings) -> Budget | None:
+    """The settings `leakage.*`, with their weights loaded; None if they ask for no noise."""
+    given = settings.leakage
+    if given.kappa is None:
+        return None
+    weights = None
+    if given.weights is not None:
+        try:
+            is_file = isinstance(given.weights, str)
+            values = np.load(given.weights, allow_pickle=False) if is_file else given.weights  # type: ignore[arg-type]
+            weights = torch.from_numpy(np.array(values, np.float32))
+        except (OSError, ValueError, TypeError, EOFError) as error:
+            raise InputError(
+                f"leakage.weights must be numbers, or a .npy file of them: {error}"
+            ) from None
+        if not bool(((weights > 0) & weights.isfinite()).all()):
+            raise InputError("leakage.weights must all be positive")
+    return Budget(given.kappa, given.channel, weights, given.fresh, given.budget)
+
+
+def new_key(workload: Workload, settings: Settings, owner: Address) -> Key:
+    """Draws a watermark key whose triggers suit the workload's model and inputs."""
+    own = (site.examples for site in workload.sites if isinstance(site, DatasetSite))
+    examples = workload.test if workload.test is not None else max(own, key=len, default=None)
+    if workload.learner and workload.learner.objective is None and examples is not None:
+        workload.learner.study(examples)
+    shape, classes = key_shape(workload.learner, examples)
+    convolves = any(tensor.ndim > 2 for tensor in workload.first.tensors.values())
+    triggers = settings.watermark.triggers or default_triggers(classes)
+    return Key(owner, shape, classes, triggers, "squares" if convolves else "specks")
