@@ -16,6 +16,7 @@ import psutil
 
 from fl_chain import LocalFederation
 from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import Seat
 
 
 def measure(clients: int, dimension: int, rounds: int, colluding: int = 1) -> dict[str, object]:
@@ -37,11 +38,11 @@ def measure(clients: int, dimension: int, rounds: int, colluding: int = 1) -> di
         federation.contract.open_round(federation.owner)
         status, alone = federation.contract.status(), []
         client.fetch_model(status)
-        model = federation.edges[0].stored_model(status.model_hash)
+        model = federation.edges[0].state.stored_model(status.model_hash)
         for _ in range(rounds):  # what a client does, without the edges' part in its upload
             start = time.process_time()
             Model(bytes(model[:]) if model else b"")
-            client.deal(status.invitation, 0, updates[0], status.now)
+            client.deal(status.invitation, Seat(0), updates[0], status.now)
             alone.append(time.process_time() - start)
         in_round = [t for t in federation.node.sent if t.hash in result.transactions]
     return {

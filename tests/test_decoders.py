@@ -21,7 +21,7 @@ from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import Ledger
 from fl_chain.learning.leakage.accountant import Accountant
 from fl_chain.network import wire
-from fl_chain.network.passes import Doorkeeper, sign_request
+from fl_chain.network.authentication import Authenticator, sign_request
 from fl_chain.node import transport as requests
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.messages import Receipt, Upload
@@ -100,9 +100,9 @@ def test_messages(rng):
             lambda d, r=request: wire.decode_answer(r, d),
             wire.encode_answer(request, answer)[0],
         )
-    door = Doorkeeper(b"edge", {parties.clients[0].address}.__contains__)
+    door = Authenticator(b"edge", {parties.clients[0].address}.__contains__)
     header = sign_request(parties.clients[0], b"edge", door.session(), "POST /", b"")
-    survives(rng, lambda d: door.admit(d.decode("latin-1"), "POST /"), header.encode())
+    survives(rng, lambda d: door.authenticate(d.decode("latin-1"), "POST /"), header.encode())
 
 
 def test_models(rng):
@@ -158,7 +158,7 @@ def test_settings_and_keys(rng, tmp_path, monkeypatch):
     (claim := tmp_path / "claim.json").write_text(
         Claim(0, Binding(1, bytes(32)), 0, key.inputs, key.salts, [[]] * 3).dumps()
     )
-    survives_as_file(rng, claim, lambda path: Claim.load(path).openings)
+    survives_as_file(rng, claim, lambda path: Claim.load(path).reveals)
     Accountant(account := tmp_path / "account.json", None).charge(1)
     survives_as_file(rng, account, lambda path: Accountant(path, 5))
 

@@ -1,7 +1,7 @@
-"""A compiled contract, and its calls, events and errors by name."""
+"""Encodes and decodes a compiled contract's calls, events and errors. Structs are dictionaries."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,32 +23,52 @@ class Event:
     transaction: str
 
 
+# A Solidity struct, by the names of its fields.
+Struct = Mapping[str, Any]
+Parameter = Mapping[str, Any]
+
+
 class _Entry:
-    def __init__(self, abi: dict[str, Any]) -> None:
+    """One function, event or error of an ABI."""
+
+    def __init__(self, abi: Mapping[str, Any]) -> None:
         self.name: str = abi.get("name", "constructor")
-        self.parameters: list[dict[str, Any]] = abi["inputs"]
-        self.inputs = [collapse_if_tuple(parameter) for parameter in self.parameters]
-        self.outputs = [collapse_if_tuple(parameter) for parameter in abi.get("outputs", [])]
-        self.topic = keccak(f"{self.name}({','.join(self.inputs)})".encode())
+        self.inputs: list[Parameter] = abi["inputs"]
+        self.outputs: list[Parameter] = abi.get("outputs", [])
+        self.input_types = [collapse_if_tuple(dict(p)) for p in self.inputs]
+        self.output_types = [collapse_if_tuple(dict(p)) for p in self.outputs]
+        self.topic = keccak(f"{self.name}({','.join(self.input_types)})".encode())
 
-    def named(self, values: Sequence[Any]) -> dict[str, Any]:
-        return _named(self.parameters, values)
+    def encode(self, args: Sequence[Any]) -> bytes:
+        values = [_in_order(p, arg) for p, arg in zip(self.inputs, args, strict=True)]
+        return codec.encode(self.input_types, values)
 
 
-def _named(parameters: list[dict[str, Any]], values: Sequence[Any]) -> dict[str, Any]:
-    """Structs become dictionaries too."""
-    named = {}
-    for parameter, value in zip(parameters, values, strict=True):
-        if parameter["type"] == "tuple":
-            value = _named(parameter["components"], value)
-        elif parameter["type"] == "tuple[]":
-            value = [_named(parameter["components"], item) for item in value]
-        named[parameter["name"]] = value
-    return named
+def _by_name(parameters: Sequence[Parameter], values: Sequence[Any]) -> dict[str, Any]:
+    return {p["name"]: _with_names(p, value) for p, value in zip(parameters, values, strict=True)}
+
+
+def _with_names(parameter: Parameter, value: Any) -> Any:
+    """Turns each struct in a decoded value into a dictionary."""
+    if parameter["type"] == "tuple":
+        return _by_name(parameter["components"], value)
+    if parameter["type"] == "tuple[]":
+        return [_by_name(parameter["components"], item) for item in value]
+    return value
+
+
+def _in_order(parameter: Parameter, value: Any) -> Any:
+    """Turns each dictionary in an argument into the struct that the encoder takes."""
+    if parameter["type"] == "tuple":
+        return [_in_order(field, value[field["name"]]) for field in parameter["components"]]
+    if parameter["type"] == "tuple[]":
+        return [_in_order({**parameter, "type": "tuple"}, item) for item in value]
+    return value
 
 
 class Artifact:
-    """Reads `NAME.json` with the keys `abi` and `bytecode`: our own format, and brownie's."""
+    """A compiled contract, from `NAME.json` with the keys `abi` and `bytecode`, as ours and
+    brownie's have."""
 
     def __init__(self, name: str, folder: Path = SHIPPED) -> None:
         path = folder / f"{name}.json"
@@ -56,7 +76,7 @@ class Artifact:
             raise InputError(f"no compiled contract {name} in {folder}: run `brownie compile`")
         compiled = json.loads(path.read_bytes())
         self.abi: list[dict[str, Any]] = compiled["abi"]
-        self._bytecode = from_hex(compiled["bytecode"])
+        self.bytecode = from_hex(compiled["bytecode"])
         entries = [_Entry(entry) for entry in self.abi if "inputs" in entry]
         self._by_name = {entry.name: entry for entry in entries}
         self._by_selector = {entry.topic[:4]: entry for entry in entries}
@@ -65,22 +85,26 @@ class Artifact:
         return name in self._by_name
 
     def encode_deployment(self, *args: object) -> bytes:
-        types = self._by_name["constructor"].inputs if args else []
-        return self._bytecode + codec.encode(types, args)
+        return self.bytecode + (self._by_name["constructor"].encode(args) if args else b"")
 
     def encode_call(self, function: str, *args: object) -> bytes:
         entry = self._by_name[function]
-        return entry.topic[:4] + codec.encode(entry.inputs, args)
+        return entry.topic[:4] + entry.encode(args)
 
-    def decode_result(self, function: str, data: bytes) -> tuple[Any, ...]:
-        return codec.decode(self._by_name[function].outputs, data)
+    def decode_result(self, function: str, data: bytes) -> Any:
+        """A function's one value, or a dictionary of its several by their names."""
+        entry = self._by_name[function]
+        values = codec.decode(entry.output_types, data)
+        if len(values) == 1:
+            return _with_names(entry.outputs[0], values[0])
+        return _by_name(entry.outputs, values)
 
     def decode_call(self, data: bytes) -> tuple[str, dict[str, Any]]:
         entry = self._by_selector[data[:4]]
-        return entry.name, entry.named(codec.decode(entry.inputs, data[4:]))
+        return entry.name, _by_name(entry.inputs, codec.decode(entry.input_types, data[4:]))
 
     def name_of(self, selector: bytes) -> str | None:
-        """Of a function, or by its topic of an event."""
+        """The name of the function with this selector, or of the event with this topic."""
         entry = self._by_selector.get(selector[:4])
         return entry.name if entry else None
 
@@ -90,15 +114,17 @@ class Artifact:
     def decode_log(self, log: dict[str, Any]) -> Event:
         signature, *topics = map(from_hex, log["topics"])
         entry = self._by_selector[signature[:4]]
-        # Indexed arguments come first in our events, and all are integers.
-        values = [int.from_bytes(topic, "big") for topic in topics]
-        values += codec.decode(entry.inputs[len(topics) :], from_hex(log["data"]))
-        return Event(entry.name, entry.named(values), log["transactionHash"])
+        # Indexed arguments come first in our events, and each is one word.
+        indexed, others = entry.input_types[: len(topics)], entry.input_types[len(topics) :]
+        values = codec.decode(indexed, b"".join(topics)) + codec.decode(
+            others, from_hex(log["data"])
+        )
+        return Event(entry.name, _by_name(entry.inputs, values), log["transactionHash"])
 
     def describe_revert(self, data: bytes) -> str:
         entry = self._by_selector.get(data[:4])
         if entry is None:
             return f"0x{data.hex()}" if data else "no reason, or out of gas"
-        values = codec.decode(entry.inputs, data[4:])
+        values = codec.decode(entry.input_types, data[4:])
         shown = (f"0x{value.hex()}" if isinstance(value, bytes) else str(value) for value in values)
         return f"{entry.name}({', '.join(shown)})"

@@ -1,43 +1,32 @@
 """Typed bindings of `Federation.sol`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fl_chain.chain.abi import SHIPPED, Artifact
-from fl_chain.chain.binding import Deployed, NoContract, create
-from fl_chain.chain.node import Node, from_hex, to_hex
+from fl_chain.chain.abi import SHIPPED, Artifact, Struct
+from fl_chain.chain.deployed import Deployed, NoContract, create
+from fl_chain.chain.node import Node, address_from, to_hex
 from fl_chain.chain.roster import Membership, RosterContract
-from fl_chain.chain.state import RoundLog, Status, bitmap
+from fl_chain.chain.round_log import RoundLog
+from fl_chain.chain.state import Status, bitmap
 from fl_chain.errors import ChainError
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.messages import Upload
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address, Roster
+from fl_chain.protocol.parameters import Address, Seat, Seating
+from fl_chain.protocol.reconstruction import Agreement
+from fl_chain.protocol.sealing import Record
 
 _STATUS_TRIES = 5
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """One chunk of 2t + 1 edges' posts, and e more edges whose posts agree with them."""
-
-    chunk: int
-    edges: Sequence[int]
-    shares: Sequence[bytes]
-    witnesses: Sequence[int]
-
-    def encode(self) -> tuple[object, ...]:
-        return self.chunk, self.edges, self.shares, self.witnesses
 
 
 class FederationContract(Deployed):
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
         super().__init__(node, address, Artifact("Federation", artifacts))
         self._artifacts = artifacts
-        self._rosters: dict[bytes, Roster] = {}
+        self._seatings: dict[bytes, Seating] = {}
 
     @classmethod
     def deploy(
@@ -50,11 +39,15 @@ class FederationContract(Deployed):
         max_norm: int = DEFAULT_MAX_NORM,
         artifacts: Path = SHIPPED,
     ) -> "FederationContract":
-        """`rule` names a compiled `IRule`."""
+        """Deploys a federation's contracts. `rule` names a compiled `IRule` among `artifacts`."""
         counts = membership.thresholds
-        charter = (counts.colluding, counts.faulty, max_norm)
-        rule_address = create(node, owner, Artifact(rule, artifacts))
-        roster = RosterContract.deploy(node, owner, (*charter, rule_address), membership, artifacts)
+        charter = {
+            "colluding": counts.colluding,
+            "faulty": counts.faulty,
+            "maxNorm": max_norm,
+            "rule": create(node, owner, Artifact(rule, artifacts)),
+        }
+        roster = RosterContract.deploy(node, owner, charter, membership, artifacts)
         address = create(node, owner, Artifact("Federation", artifacts), roster.address)
         roster.serve(
             owner, address, create(node, owner, Artifact("Watermarks", artifacts), address)
@@ -63,24 +56,26 @@ class FederationContract(Deployed):
 
     @cached_property
     def registry(self) -> RosterContract:
-        """The owner's side: who is enrolled, and on what terms."""
-        address = Address(from_hex(self._call("ROSTER")[0]))
+        """The roster: who is enrolled, and on what terms."""
+        address = address_from(self._call("ROSTER"))
         return RosterContract(self.node, address, self._artifacts)
 
     def model_bytes(self) -> int:
-        return int(self._call("modelBytes")[0])
+        return int(self._call("modelBytes"))
 
     def status(self, block: int | None = None) -> Status:
+        """The contract's state, now or at a block, with the seating of its round."""
         for _ in range(_STATUS_TRIES):
-            values = self._call("status", block=block)[0]
-            _, _, seen, *_, seats, _, _, (_, seating, *_) = values
-            if roster := self._rosters.get(seats):
-                return Status.decode(values, roster)
-            roster = self.registry.seated(self.address, seating, seen)
+            struct = self._call("status", block=block)
+            if seating := self._seatings.get(struct["seats"]):
+                return Status.decode(struct, seating)
+            seen = struct["blockNumber"]
+            seating = self.registry.seating(self.address, struct["round"]["seating"], seen)
             # A reorganisation may come between the calls, and a node may answer while it mines.
-            if self._call("status", block=seen)[0] == values:
-                self._rosters = {**dict(list(self._rosters.items())[-3:]), seats: roster}
-                return Status.decode(values, roster)
+            if self._call("status", block=seen) == struct:
+                recent = dict(list(self._seatings.items())[-3:])
+                self._seatings = {**recent, struct["seats"]: seating}
+                return Status.decode(struct, seating)
         raise ChainError("the chain changed while its roster was read")
 
     def confirmed(self, status: Status, confirmations: int) -> Status | None:
@@ -91,11 +86,10 @@ class FederationContract(Deployed):
             return None
 
     def past(self, number: int) -> Status:
-        """The present status, but with the round, its phase and its roster those of `number`."""
-        _, _, *head, _ = self._call("status")[0]
-        round_ = self._call("getRound", number)[0]
-        roster = self.registry.seated(self.address, round_[1])
-        return Status.decode([number, round_[0], *head, round_], roster)
+        """The present status, but with the round, its phase and its seating those of `number`."""
+        present, round_ = self._call("status"), self._call("getRound", number)
+        struct = present | {"number": number, "phase": round_["stage"], "round": round_}
+        return Status.decode(struct, self.registry.seating(self.address, round_["seating"]))
 
     def log(self, status: Status, *events: str) -> RoundLog:
         """The named events, or all, of the round that `status` describes, up to its block."""
@@ -116,24 +110,31 @@ class FederationContract(Deployed):
 
     def record(self, sender: Identity, number: int, uploads: Sequence[Upload]) -> None:
         batch = [
-            (u.client, u.norm, u.manifest_hash, u.signature[:32], u.signature[32:]) for u in uploads
+            {
+                **_record_struct(Record(upload.seat, upload.norm, upload.manifest_hash)),
+                "r": upload.signature[:32],
+                "vs": upload.signature[32:],
+            }
+            for upload in uploads
         ]
         self._transact(sender, "record", number, batch)
 
-    def attest(self, edge: Identity, status: Status, clients: Sequence[int]) -> None:
-        self._transact(edge, "attest", status.round, status.records, bitmap(clients))
+    def attest(self, edge: Identity, status: Status, seats: Sequence[Seat]) -> None:
+        self._transact(edge, "attest", status.round, status.records, bitmap(seats))
 
     def post(self, edge: Identity, status: Status, shares: bytes) -> None:
         self._transact(edge, "post", status.round, status.seal, shares)
 
     def resolve(self, sender: Identity, number: int, agreement: Agreement) -> None:
-        self._transact(sender, "resolve", number, agreement.encode())
+        self._transact(sender, "resolve", number, _agreement_struct(agreement))
 
     def challenge(self, sender: Identity, number: int, agreement: Agreement, edge: int) -> None:
-        self._transact(sender, "challenge", number, agreement.encode(), edge)
+        self._transact(sender, "challenge", number, _agreement_struct(agreement), edge)
 
-    def filter(self, sender: Identity, number: int, log: RoundLog, state: bytes) -> None:
-        self._transact(sender, "filter", number, log.records, log.packed_measurements, state)
+    def filter(self, sender: Identity, number: int, log: RoundLog) -> None:
+        """Runs the filter on what `log` holds, or goes on where the rule paused."""
+        records = list(map(_record_struct, log.records))
+        self._transact(sender, "filter", number, records, log.packed_measurements, log.rule_state)
 
     def vote(self, edge: Identity, status: Status, model_hash: bytes) -> None:
         self._transact(edge, "vote", status.round, status.weights_hash, model_hash)
@@ -143,3 +144,11 @@ class FederationContract(Deployed):
 
     def advance(self, sender: Identity, number: int) -> None:
         self._transact(sender, "advance", number)
+
+
+def _record_struct(record: Record) -> Struct:
+    return {"client": record.seat, "norm": record.norm, "manifestHash": record.manifest_hash}
+
+
+def _agreement_struct(agreement: Agreement) -> Struct:
+    return {name: getattr(agreement, name) for name in ("chunk", "edges", "shares", "witnesses")}

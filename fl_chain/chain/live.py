@@ -74,7 +74,7 @@ class LiveNode(Node):
             except RpcError as refusal:
                 obstacle = str(refusal)
                 # An earlier version may be in the pool, and may yet be mined.
-                outbid = "underpriced" in obstacle.lower() and 0 < fees.most < self._max_fee
+                outbid = 0 < fees.most < self._max_fee and self._is_outbid(account, nonce, versions)
                 wait = 0 if outbid else self.patience
             if mined := self._await(account, nonce, versions, wait):
                 self.gas_used += mined.gas
@@ -84,6 +84,12 @@ class LiveNode(Node):
             f"a transaction was not mined at {fees.most / GWEI:g} gwei, where --max-fee is "
             f"{self._max_fee / GWEI:g}: {obstacle}"
         )
+
+    def _is_outbid(self, account: Address, nonce: int, versions: dict[str, bytes]) -> bool:
+        """Whether the pool holds another transaction under this nonce than those just sent."""
+        if self.nonce(account, pending=True) <= nonce:
+            return False
+        return not any(self.request("eth_getTransactionByHash", hash_) for hash_ in versions)
 
     def _gas(self, account: Address, to: Address | None, data: bytes) -> int:
         """Raises the revert of a transaction that would fail, before it costs anything."""

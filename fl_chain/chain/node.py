@@ -18,6 +18,7 @@ from fl_chain.protocol.parameters import Address
 TRANSACTION_GAS_CAP = 2**24  # EIP-7825
 _TIMEOUT_SECONDS = 300
 _LOG_BLOCKS = 100_000
+_EXECUTION_REVERTED = 3  # the error's code, in Ethereum's execution API
 
 
 class RpcError(ChainError):
@@ -27,8 +28,9 @@ class RpcError(ChainError):
         super().__init__(f"the node refused {method}: {error.get('message')}")
         data = error.get("data")
         data = data.get("result", data.get("data")) if isinstance(data, dict) else data
-        self.data = from_hex(str(data)) if re.fullmatch("0x([0-9a-fA-F]{2})*", str(data)) else b""
-        self.reverted = bool(self.data) or "revert" in str(error.get("message")).lower()
+        has_data = bool(re.fullmatch("0x([0-9a-fA-F]{2})*", str(data)))
+        self.data = from_hex(str(data)) if has_data else b""
+        self.reverted = has_data or error.get("code") == _EXECUTION_REVERTED
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Transaction:
 
 def to_hex(data: bytes) -> str:
     return "0x" + data.hex()
+
+
+def address_from(text: str) -> Address:
+    return Address(from_hex(text))
 
 
 def from_hex(text: str) -> bytes:
@@ -116,9 +122,10 @@ class Node:
     def balance(self, account: Address) -> int:
         return int(self.request("eth_getBalance", to_hex(account), "latest"), 16)
 
-    def nonce(self, account: Address) -> int:
-        """Counts mined transactions only."""
-        return int(self.request("eth_getTransactionCount", to_hex(account), "latest"), 16)
+    def nonce(self, account: Address, *, pending: bool = False) -> int:
+        """Counts an account's mined transactions; with `pending`, those in the pool too."""
+        block = "pending" if pending else "latest"
+        return int(self.request("eth_getTransactionCount", to_hex(account), block), 16)
 
     @cached_property
     def chain_id(self) -> int:

@@ -1,19 +1,16 @@
 """Typed bindings of `Roster.sol`: the owner's side of a federation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from eth_abi.abi import decode
-from eth_hash.auto import keccak
-
-from fl_chain.chain.abi import SHIPPED, Artifact
-from fl_chain.chain.binding import Deployed, create
-from fl_chain.chain.node import Node, from_hex, to_hex
+from fl_chain.chain.abi import SHIPPED, Artifact, Struct
+from fl_chain.chain.deployed import Deployed, create
+from fl_chain.chain.node import Node, address_from
+from fl_chain.chain.rule import RuleContract
 from fl_chain.protocol.identity import Identity
-from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Roster, Thresholds
+from fl_chain.protocol.parameters import Address, ClientId, Deadlines, EdgeKeys, Seating, Thresholds
 
 UNLIMITED = 2**32 - 1
 # So many enrolments fit a transaction, and so many members an answer.
@@ -22,6 +19,8 @@ _BATCH, _PAGE = 100, 1000
 
 @dataclass(frozen=True)
 class Enrolment:
+    """A client as the owner enrols it."""
+
     account: Address
     size: int = 1
 
@@ -39,35 +38,82 @@ class Standing:
 
 @dataclass(frozen=True)
 class Membership:
-    """All that the owner decides. `thresholds.clients` are invited to a round, of the `clients`
-    enrolled under their ids; `models` is when to stop; `settings` is JSON."""
+    """All that the owner can amend: the members and the terms.
+
+    A round invites `thresholds.clients` of the enrolled `clients`. No round opens once `models`
+    are committed. `settings` are the parties' training settings, as JSON.
+    """
 
     thresholds: Thresholds
     deadlines: Deadlines
     edges: Sequence[EdgeKeys]
-    clients: Mapping[int, Enrolment] = field(repr=False)
+    clients: Mapping[ClientId, Enrolment] = field(repr=False)
     models: int = UNLIMITED
     settings: bytes = b""
 
-    def amendment(self, changed: Sequence[int], removed: Sequence[int]) -> tuple[object, ...]:
-        counts = self.thresholds
-        terms = (counts.hostile, counts.clients, *astuple(self.deadlines), self.models)
-        clients = [(id_, *astuple(self.clients[id_])) for id_ in changed]
-        return terms, list(map(astuple, self.edges)), clients, removed, self.settings
+    def amendment(self, changed: Sequence[ClientId], removed: Sequence[ClientId]) -> Struct:
+        """The contract's `Amendment` that sets these terms, and changes these clients."""
+        return {
+            "terms": {
+                "hostile": self.thresholds.hostile,
+                "invited": self.thresholds.clients,
+                "uploadSeconds": self.deadlines.upload,
+                "relaySeconds": self.deadlines.relay,
+                "resolveSeconds": self.deadlines.resolve,
+                "models": self.models,
+            },
+            "edges": [{"account": e.account, "sealingKey": e.sealing_key} for e in self.edges],
+            "clients": [{"id": id_, **asdict(self.clients[id_])} for id_ in changed],
+            "removed": removed,
+            "settings": self.settings,
+        }
+
+
+def decode_seating(
+    chain_id: int,
+    federation: Address,
+    charter: Struct,
+    terms: Struct,
+    edges: Sequence[Struct],
+    clients: Sequence[Struct],
+    seats: int,
+) -> Seating:
+    """Builds a round's seating from the structs of `IRoster.sol`. `clients` go by seat, and fill
+    all `seats` unless they are yet to be drawn."""
+    return Seating(
+        chain_id,
+        federation,
+        _thresholds(charter, terms, len(edges), seats),
+        _deadlines(terms),
+        charter["maxNorm"],
+        edges=_edge_keys(edges),
+        clients=tuple(address_from(client["account"]) for client in clients),
+        ids=tuple(ClientId(client["id"]) for client in clients),
+        sizes=tuple(client["size"] for client in clients),
+    )
+
+
+def _thresholds(charter: Struct, terms: Struct, edges: int, clients: int) -> Thresholds:
+    return Thresholds(clients, terms["hostile"], edges, charter["colluding"], charter["faulty"])
+
+
+def _deadlines(terms: Struct) -> Deadlines:
+    return Deadlines(terms["uploadSeconds"], terms["relaySeconds"], terms["resolveSeconds"])
+
+
+def _edge_keys(edges: Sequence[Struct]) -> tuple[EdgeKeys, ...]:
+    return tuple(EdgeKeys(address_from(edge["account"]), edge["sealingKey"]) for edge in edges)
 
 
 class RosterContract(Deployed):
+    """Reads and amends who takes part in a federation, and on what terms."""
+
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
         super().__init__(node, address, Artifact("Roster", artifacts))
 
     @classmethod
     def deploy(
-        cls,
-        node: Node,
-        owner: Identity,
-        charter: tuple[object, ...],
-        membership: Membership,
-        artifacts: Path,
+        cls, node: Node, owner: Identity, charter: Struct, membership: Membership, artifacts: Path
     ) -> "RosterContract":
         first = membership.amendment(sorted(membership.clients)[:_BATCH], [])
         address = create(node, owner, Artifact("Roster", artifacts), charter, first)
@@ -77,55 +123,65 @@ class RosterContract(Deployed):
         return roster
 
     @cached_property
-    def _charter(self) -> tuple[Any, ...]:
-        return self._call("charter")
+    def _charter(self) -> Struct:
+        return dict(self._call("charter"))
 
-    def rule_name(self) -> str:
-        call = {"to": self._charter[3], "data": to_hex(keccak(b"name()")[:4])}
-        return str(decode(["string"], from_hex(self.node.request("eth_call", call, "latest")))[0])
+    def rule(self) -> RuleContract:
+        return RuleContract(self.node, address_from(self._charter["rule"]))
 
     def watermarks(self) -> Address:
-        return _account(self._call("watermarks")[0])
+        return address_from(self._call("watermarks"))
 
     def first_block(self) -> int:
-        return int(self._call("FIRST_BLOCK")[0])
+        return int(self._call("FIRST_BLOCK"))
 
     def owner(self) -> Address:
-        return _account(self._call("owner")[0])
+        return address_from(self._call("owner"))
 
     def settings(self) -> bytes:
-        return bytes(self._call("settings")[0])
+        return bytes(self._call("settings"))
 
-    def seated(self, federation: Address, seating: int, block: int | None = None) -> Roster:
-        return self._seated(federation, seating, block)[0]
+    def seating(self, federation: Address, index: int, block: int | None = None) -> Seating:
+        """The seating with this index, as a round's `seating` field gives it."""
+        seated = self._call("seated", index, block=block)
+        terms, edges, clients = seated["seating"]["terms"], seated["edges"], seated["clients"]
+        chain_id, seats = self.node.chain_id, seated["seating"]["clients"]
+        return decode_seating(chain_id, federation, self._charter, terms, edges, clients, seats)
 
     def standings(self) -> list[Standing]:
-        """Of every client ever enrolled, by id."""
+        """The record of every client ever enrolled, by id."""
         found: list[Standing] = []
         while True:
-            page = self._call("members", len(found), _PAGE)[0]
-            found += [Standing(_account(m[0]), m[1], m[2], m[3], m[4] != 0) for m in page]
+            page = self._call("members", len(found), _PAGE)
+            for member in page:
+                account, enrolled = address_from(member["account"]), member["place"] != 0
+                found.append(
+                    Standing(
+                        account, member["size"], member["flagged"], member["rejected"], enrolled
+                    )
+                )
             if len(page) < _PAGE:
                 return found
 
     def membership(self) -> Membership:
-        """As the latest amendment left it."""
-        roster, models = self._seated(self.address, self._call("latest")[0], None)
+        """The members and the terms, as the latest amendment left them."""
+        latest = self._call("seated", self._call("latest"))
+        terms, edges = latest["seating"]["terms"], _edge_keys(latest["edges"])
         clients = {
-            id_: Enrolment(standing.account, standing.size)
+            ClientId(id_): Enrolment(standing.account, standing.size)
             for id_, standing in enumerate(self.standings())
             if standing.enrolled
         }
-        settings = self.settings()
+        thresholds = _thresholds(self._charter, terms, len(edges), latest["seating"]["clients"])
         return Membership(
-            roster.thresholds, roster.deadlines, roster.edges, clients, models, settings
+            thresholds, _deadlines(terms), edges, clients, terms["models"], self.settings()
         )
 
     def serve(self, owner: Identity, federation: Address, watermarks: Address) -> None:
         self._transact(owner, "serve", federation, watermarks)
 
     def amend(self, owner: Identity, wanted: Membership) -> None:
-        """Holds from the next round on. Many changes of clients take several transactions."""
+        """Changes the membership from the next round on, in as many transactions as it takes."""
         enrolled = self.membership().clients
         changed = sorted(i for i, client in wanted.clients.items() if enrolled.get(i) != client)
         removed = sorted(enrolled.keys() - wanted.clients.keys())
@@ -142,23 +198,3 @@ class RosterContract(Deployed):
 
     def take_over(self, successor: Identity) -> None:
         self._transact(successor, "acceptOwnership")
-
-    def _seated(self, federation: Address, seating: int, block: int | None) -> tuple[Roster, int]:
-        (_, invited, _, _, terms), edges, clients = self._call("seated", seating, block=block)
-        hostile, _, upload, relay, resolve, models = terms
-        colluding, faulty, max_norm, _ = self._charter
-        roster = Roster(
-            self.node.chain_id,
-            federation,
-            Thresholds(invited, hostile, len(edges), colluding, faulty),
-            Deadlines(upload, relay, resolve),
-            max_norm,
-            tuple(EdgeKeys(_account(account), key) for account, key in edges),
-            tuple(_account(account) for _, account, _ in clients),
-            tuple(id_ for id_, _, _ in clients),
-        )
-        return roster, models
-
-
-def _account(text: str) -> Address:
-    return Address(from_hex(text))

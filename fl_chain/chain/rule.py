@@ -3,8 +3,15 @@
 from pathlib import Path
 
 from fl_chain.chain.abi import Artifact
-from fl_chain.errors import InputError
-from fl_chain.protocol.rules import RULES
+from fl_chain.chain.deployed import Deployed
+from fl_chain.chain.node import Node, to_hex
+from fl_chain.chain.releases import releases_with
+from fl_chain.errors import ChainError, InputError
+from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.rules import DEFAULT_RULE, RULES
+from fl_chain.protocol.verdict import Cohort, Verdict
+
+_MOST_PAUSES = 1000
 
 
 def rule_contract(rule: str, artifacts: Path) -> str:
@@ -14,3 +21,45 @@ def rule_contract(rule: str, artifacts: Path) -> str:
     if (artifacts / f"{rule}.json").is_file() and Artifact(rule, artifacts).has("judge"):
         return rule
     raise InputError(f"unknown rule {rule!r}: choose {', '.join(RULES)}")
+
+
+class RuleContract(Deployed):
+    """Any deployed `IRule`. It is a `Judge` too, so it can stand wherever a twin does.
+
+    It judges as if called by `caller`, in the state of `block`; by default, the latest.
+    """
+
+    def __init__(
+        self, node: Node, address: Address, caller: Address | None = None, block: int | None = None
+    ) -> None:
+        # Every rule has the same functions, so any one's ABI serves.
+        super().__init__(node, address, Artifact(RULES[DEFAULT_RULE].contract))
+        self._caller, self._block = caller, block
+
+    def name(self) -> str:
+        return str(self._call("name"))
+
+    def is_released_as(self, contract: str) -> bool:
+        """Whether its code is, byte for byte, that of this contract in some release of fl-chain."""
+        code = self.node.request("eth_getCode", to_hex(self.address), "latest")
+        # Run as a call, a contract's creation gives the code that it would deploy.
+        creations = (Artifact(contract, folder).bytecode for folder in releases_with(contract))
+        return any(
+            self.node.request("eth_call", {"data": to_hex(creation)}, "latest") == code
+            for creation in creations
+        )
+
+    def min_clients(self, hostile: int) -> int:
+        return max(int(self._call("minClients", hostile)), hostile + 3)
+
+    def judge(self, cohort: Cohort) -> Verdict:
+        """Calls the rule, and again with its own state for as long as it pauses."""
+        struct = {**vars(cohort), "measurements": cohort.measurements.pack()}
+        state = b""
+        for _ in range(_MOST_PAUSES):
+            answer = self._call("judge", struct, state, block=self._block, caller=self._caller)
+            if not (state := answer["nextState"]):
+                verdict = answer["verdict"]
+                flags = {flag["position"]: flag["score"] for flag in verdict["flags"]}
+                return Verdict(list(verdict["weights"]), verdict["step"], flags)
+        raise ChainError(f"the rule paused {_MOST_PAUSES} times, and gave no verdict")

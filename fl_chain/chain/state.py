@@ -1,18 +1,11 @@
-"""The contract's state and a round's events, as Python values."""
+"""The contract's state, as Python values."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
-from typing import Any
 
-import numpy as np
-
-from fl_chain.chain.abi import Event
-from fl_chain.protocol.encoding import ONE, Floats
-from fl_chain.protocol.measurements import Measurements
-from fl_chain.protocol.parameters import Roster
-from fl_chain.protocol.rules import scale
+from fl_chain.chain.abi import Struct
+from fl_chain.protocol.parameters import Seat, Seating
 from fl_chain.protocol.upload import Invitation
 
 
@@ -32,7 +25,12 @@ class Phase(IntEnum):
 
 
 def members(bitmap: int) -> tuple[int, ...]:
+    """Lists a set that the contract keeps as a bitmap."""
     return tuple(i for i in range(bitmap.bit_length()) if bitmap >> i & 1)
+
+
+def seats_in(bitmap: int) -> tuple[Seat, ...]:
+    return tuple(map(Seat, members(bitmap)))
 
 
 def bitmap(indices: Iterable[int]) -> int:
@@ -41,9 +39,14 @@ def bitmap(indices: Iterable[int]) -> int:
 
 @dataclass(frozen=True)
 class Status:
-    """`IFederation.Status`, with its sets as lists of members, and the round's roster."""
+    """All that a party needs to choose its next step, as of one block: `IFederation.Status`.
 
-    roster: Roster = field(repr=False)
+    `resolved` lists chunks; `attested`, `posted`, `voted` and `named` list edges. `commits` counts
+    the committed models, and `models` is the owner's limit on them. `latest_amendment` changes
+    whenever the owner amends the roster.
+    """
+
+    seating: Seating = field(repr=False)
     round: int
     phase: Phase
     block: int
@@ -53,30 +56,50 @@ class Status:
     records: bytes
     seal: bytes
     weights_hash: bytes
-    next_seating: int
+    latest_amendment: int
     models: int
     opened_at: int
     opened_block: int
     sealed_at: int
     resolved: tuple[int, ...]
     attested: tuple[int, ...]
-    recorded: tuple[int, ...]
-    cohort: tuple[int, ...]
+    recorded: tuple[Seat, ...]
+    cohort: tuple[Seat, ...]
     posted: tuple[int, ...]
     voted: tuple[int, ...]
     named: tuple[int, ...]
 
     @classmethod
-    def decode(cls, values: Sequence[Any], roster: Roster) -> "Status":
-        number, phase, *head, _, next_seating, models, round_ = values
-        _, _, opened_at, opened_block, sealed_at, resolved, _, _, *sets = round_
-        fields: list[Any] = [roster, number, Phase(phase), *head, next_seating, models]
-        fields += [opened_at, opened_block, sealed_at, *map(members, [resolved, *sets])]
-        return cls(*fields)
+    def decode(cls, struct: Struct, seating: Seating) -> "Status":
+        round_ = struct["round"]
+        return cls(
+            seating=seating,
+            round=struct["number"],
+            phase=Phase(struct["phase"]),
+            block=struct["blockNumber"],
+            now=struct["timestamp"],
+            model_hash=struct["modelHash"],
+            commits=struct["commits"],
+            records=struct["records"],
+            seal=struct["seal"],
+            weights_hash=struct["weightsHash"],
+            latest_amendment=struct["nextSeating"],
+            models=struct["models"],
+            opened_at=round_["openedAt"],
+            opened_block=round_["openedBlock"],
+            sealed_at=round_["sealedAt"],
+            resolved=members(round_["resolved"]),
+            attested=members(round_["attested"]),
+            recorded=seats_in(round_["recorded"]),
+            cohort=seats_in(round_["cohort"]),
+            posted=members(round_["posted"]),
+            voted=members(round_["voted"]),
+            named=members(round_["named"]),
+        )
 
     @property
     def invitation(self) -> Invitation:
-        return Invitation(self.roster, self.round, self.model_hash, self.opened_at)
+        return Invitation(self.seating, self.round, self.model_hash, self.opened_at)
 
     @property
     def finished(self) -> bool:
@@ -93,98 +116,5 @@ class Status:
             case Phase.ATTESTING:
                 return [invitation.record_by, invitation.attest_by]
             case Phase.RESOLVING | Phase.FILTERING:
-                return [self.sealed_at + self.roster.deadlines.resolve]
+                return [self.sealed_at + self.seating.deadlines.resolve]
         return []
-
-
-@dataclass(frozen=True)
-class Weights:
-    """The integer weights of a round, one for each of its clients."""
-
-    hash: bytes
-    integers: tuple[int, ...]
-    step: int
-    capped: bool
-
-    @property
-    def scale(self) -> float:
-        return scale(self.step, self.integers)
-
-
-class RoundLog:
-    """Decodes a round's events. Clients and edges are their indices in the roster."""
-
-    def __init__(self, events: Iterable[Event]) -> None:
-        self.events = list(events)
-
-    def args(self, name: str) -> list[dict[str, Any]]:
-        return [event.args for event in self.events if event.name == name]
-
-    def _table(self, name: str, key: str, value: str) -> dict[int, Any]:
-        return {args[key]: args[value] for args in self.args(name)}
-
-    @property
-    def records(self) -> list[tuple[int, int, bytes]]:
-        """In the order in which the contract hashed them."""
-        return [(a["client"], a["norm"], a["manifestHash"]) for a in self.args("ManifestRecorded")]
-
-    @property
-    def norms(self) -> dict[int, int]:
-        return self._table("ManifestRecorded", "client", "norm")
-
-    @property
-    def manifest_hashes(self) -> dict[int, bytes]:
-        return self._table("ManifestRecorded", "client", "manifestHash")
-
-    @property
-    def cohort(self) -> list[int]:
-        return [client for args in self.args("RoundSealed") for client in args["cohort"]]
-
-    @property
-    def posts(self) -> dict[int, bytes]:
-        return self._table("SharesPosted", "edge", "shares")
-
-    @property
-    def packed_measurements(self) -> bytes:
-        parts = self._table("DistancesReconstructed", "chunk", "measurements")
-        return b"".join(parts[chunk] for chunk in sorted(parts))
-
-    @cached_property
-    def measurements(self) -> Measurements:
-        return Measurements.unpack(self.packed_measurements)
-
-    @property
-    def flagged(self) -> dict[int, float]:
-        """Each outlier's score."""
-        return {args["client"]: args["score"] / ONE for args in self.args("ClientFlagged")}
-
-    @property
-    def rejected(self) -> dict[int, str]:
-        return self._table("ClientRejected", "client", "reason")
-
-    @property
-    def named(self) -> dict[int, str]:
-        return self._table("EdgeNamed", "edge", "reason")
-
-    @property
-    def weights(self) -> Weights | None:
-        for args in self.args("WeightsFixed"):
-            return Weights(args["weightsHash"], args["weights"], args["step"], args["capped"])
-        return None
-
-    @property
-    def filtering(self) -> str:
-        return next((str(args["filtering"]) for args in self.args("FilteringWeakened")), "full")
-
-    @property
-    def abort_reason(self) -> str | None:
-        return next((str(args["reason"]) for args in self.args("RoundAborted")), None)
-
-    def distances(self, clients: int) -> Floats:
-        """Between the updates of all the round's `clients`; NaN for the absent and the rejected."""
-        cohort, norms, positions = self.cohort, self.norms, self.measurements.accepted()
-        accepted = np.array([cohort[position] for position in positions], np.intp)
-        matrix = np.full((clients, clients), np.nan)
-        known = self.measurements.keep(positions).distances([norms[int(c)] for c in accepted])
-        matrix[np.ix_(accepted, accepted)] = known
-        return matrix

@@ -1,12 +1,12 @@
 """Typed bindings of `Watermarks.sol`."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from fl_chain.chain.abi import Artifact
-from fl_chain.chain.binding import Deployed
 from fl_chain.chain.contract import FederationContract
-from fl_chain.chain.node import from_hex
+from fl_chain.chain.deployed import Deployed
+from fl_chain.chain.node import address_from
 from fl_chain.chain.state import Phase
 from fl_chain.errors import InputError
 from fl_chain.protocol.identity import Identity
@@ -31,7 +31,7 @@ class Binding:
 
 
 @dataclass(frozen=True)
-class Opening:
+class Reveal:
     input_hash: bytes
     salt: bytes
     proof: list[bytes]
@@ -46,12 +46,20 @@ class WatermarksContract(Deployed):
         self._transact(owner, "register", root, triggers, classes)
 
     def mark(self, id_: int) -> Mark:
-        owner, *rest = self._call("getMark", id_)[0]
-        return Mark(id_, Address(from_hex(owner)), *rest)
+        struct = self._call("getMark", id_)
+        return Mark(
+            id=id_,
+            owner=address_from(struct["owner"]),
+            after_round=struct["afterRound"],
+            triggers=struct["triggers"],
+            registered_at=struct["registeredAt"],
+            classes=struct["classes"],
+            root=struct["root"],
+        )
 
     def lookup(self, owner: Address, root: bytes) -> Mark | None:
         """The earliest such registration."""
-        marks = map(self.mark, range(self._call("count")[0]))
+        marks = map(self.mark, range(self._call("count")))
         return next((mark for mark in marks if (mark.owner, mark.root) == (owner, root)), None)
 
     def find(self, owner: Address, root: bytes) -> Mark:
@@ -74,11 +82,18 @@ class WatermarksContract(Deployed):
         return binding
 
     def labels(
-        self, id_: int, binding: Binding, first: int, opened: Sequence[Opening]
+        self, id_: int, binding: Binding, first: int, reveals: Sequence[Reveal]
     ) -> list[int]:
-        return list(self._call("labels", id_, astuple(binding), first, [*map(astuple, opened)])[0])
+        """Has the contract check the triggers revealed from `first` on, and give their labels."""
+        return list(self._call("labels", *_arguments(id_, binding, first, reveals)))
 
-    def open(
-        self, sender: Identity, id_: int, binding: Binding, first: int, opened: Sequence[Opening]
+    def reveal(
+        self, sender: Identity, id_: int, binding: Binding, first: int, reveals: Sequence[Reveal]
     ) -> None:
-        self._transact(sender, "open", id_, astuple(binding), first, [*map(astuple, opened)])
+        """Puts revealed triggers on record."""
+        self._transact(sender, "open", *_arguments(id_, binding, first, reveals))
+
+
+def _arguments(id_: int, binding: Binding, first: int, reveals: Sequence[Reveal]) -> list[object]:
+    structs = [{"inputHash": r.input_hash, "salt": r.salt, "proof": r.proof} for r in reveals]
+    return [id_, {"round": binding.round, "modelHash": binding.model_hash}, first, structs]

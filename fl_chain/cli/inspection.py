@@ -54,10 +54,10 @@ def live(
 
 def _history(target: Path | None, rpc: str | None, contract: str | None) -> "History":
     from fl_chain.explorer.history import History
-    from fl_chain.explorer.ledger import Follower, Ledger
+    from fl_chain.explorer.ledger import ChainReader, Ledger
 
     found = live(target, rpc, contract)
-    return History(Follower(found[0]).read() if found else Ledger.of_folder(Path(str(target))))
+    return History(ChainReader(found[0]).read() if found else Ledger.of_folder(Path(str(target))))
 
 
 @app.command()
@@ -93,7 +93,8 @@ def audit(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a run from its calldata and events alone. Fails on any mismatch."""
+    """Check a run from its calldata and events alone. Fails on any mismatch, and on any
+    verdict that it could not check."""
     from fl_chain.explorer.audit import audit
 
     folder = target if target and target.is_dir() else None

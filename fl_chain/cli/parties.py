@@ -158,7 +158,7 @@ def client(
     and flower.client.
     """
     from fl_chain.config.loading import layers
-    from fl_chain.deployment.client_service import Own, run_client
+    from fl_chain.deployment.client_service import ClientOptions, run_client
 
     start_log(verbose)
     party = open_party(file, key, passphrase_file, rpc)
@@ -167,7 +167,7 @@ def client(
     if out and not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent} to save the model in")
     _exit_on_signal()
-    saved = run_client(party, Own(local, mark), state, out)
+    saved = run_client(party, ClientOptions(local, mark), state, out)
     print(f"the federation has stopped; its model is saved in {saved}")
 
 

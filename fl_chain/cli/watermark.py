@@ -71,7 +71,7 @@ class _Suspect:
 
 
 @contextmanager
-def _registry(
+def _watermarks(
     target: Path | None, rpc: str | None, contract: str | None
 ) -> Iterator["WatermarksContract"]:
     from fl_chain.chain.archive import restore_chain
@@ -133,8 +133,8 @@ def verify(
         owners, bound = owners_in(target)
     else:
         owners = [_own_key(mark, passphrase_file)]
-        with _registry(target, rpc, None) as registry:
-            bound = registry.bound(owners[0].key.owner, owners[0].key.root).model_hash
+        with _watermarks(target, rpc, None) as watermarks:
+            bound = watermarks.bound(owners[0].key.owner, owners[0].key.root).model_hash
     suspect = _Suspect(target, model, architecture, predict)
     found = findings(owners, bound, suspect.load(owners[0].key.shape, owners[0].key.classes))
     if as_json:
@@ -156,7 +156,7 @@ def claim(
     out: Annotated[Path, typer.Option(metavar="FILE")] = Path("claim.json"),
     publish: Annotated[
         Path | None,
-        typer.Option(metavar="KEY", help="Also open it on the chain, paid by this key."),
+        typer.Option(metavar="KEY", help="Also put it on the chain, paid by this key."),
     ] = None,
     rpc: Rpc = None,
     passphrase_file: PassphraseFile = None,
@@ -172,19 +172,19 @@ def claim(
         key = _own_key(mark, passphrase_file).key
     elif publish:
         raise InputError("--publish is for a live federation: a run folder's chain is closed")
-    elif owner in (keys := {owned.client: owned.key for owned in owners_in(target)[0]}):
+    elif owner in (keys := {int(owned.client): owned.key for owned in owners_in(target)[0]}):
         key = keys[owner]
     else:
         raise InputError(f"give --owner, one of the clients {', '.join(map(str, keys))}")
     suspect = _Suspect(target, model, architecture, predict).load(key.shape, key.classes)
-    with _registry(target, rpc, None) as registry:
-        made = make_claim(key, registry, suspect, first)
+    with _watermarks(target, rpc, None) as watermarks:
+        made = make_claim(key, watermarks, suspect, first)
     out.write_text(made.dumps(), "utf-8")
     if publish:
         party = open_party(target, publish, passphrase_file, rpc)
-        opened = (made.mark, made.binding, made.first, made.openings)
-        WatermarksContract(party.contract).open(party.identity, *opened)
-    print(f"{out} opens triggers {first} to {first + len(made.salts) - 1} of {key.triggers}")
+        revealed = (made.mark, made.binding, made.first, made.reveals)
+        WatermarksContract(party.contract).reveal(party.identity, *revealed)
+    print(f"{out} reveals triggers {first} to {first + len(made.salts) - 1} of {key.triggers}")
 
 
 @app.command()
@@ -207,11 +207,11 @@ def check(
 
     suspect, results = _Suspect(chain, model, architecture, predict), list[dict[str, Any]]()
     loaded = [Claim.load(path) for path in claims]
-    with _registry(chain, rpc, contract) as registry:
+    with _watermarks(chain, rpc, contract) as watermarks:
         for path, one in sorted(zip(claims, loaded, strict=True), key=lambda pair: pair[1].mark):
             result: dict[str, Any] = {"claim": str(path), "mark": one.mark, "verified": False}
             try:
-                mark, finding = check_claim(one, registry, suspect.load)
+                mark, finding = check_claim(one, watermarks, suspect.load)
                 time = f"{datetime.fromtimestamp(mark.registered_at, UTC):%Y-%m-%d %H:%M:%S} UTC"
                 owner = to_checksum_address(mark.owner)
                 result |= {"owner": owner, "registered": time, **asdict(finding)}

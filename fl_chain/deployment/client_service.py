@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fl_chain.chain.outcomes import OUTCOME_EVENTS, Outcome, Outcomes
 from fl_chain.chain.state import Phase, Status
 from fl_chain.config.settings import Settings
 from fl_chain.deployment.federation_file import describe
@@ -19,10 +20,10 @@ from fl_chain.learning.leakage.accountant import BudgetSpent
 from fl_chain.learning.randomness import seeded
 from fl_chain.learning.sites import Site, local_update
 from fl_chain.node.client import Client
-from fl_chain.node.shelves import uploads_on_disk
+from fl_chain.node.storage import uploads_on_disk
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Roster
+from fl_chain.protocol.parameters import Seating
 from fl_chain.protocol.upload import Invitation
 from fl_chain.training.protections import Marking, protect
 from fl_chain.training.workload import Workload
@@ -30,14 +31,14 @@ from fl_chain.training.workload import Workload
 logger = logging.getLogger(__name__)
 
 
-def upload_seconds(roster: Roster) -> float:
+def upload_seconds(seating: Seating) -> float:
     """Time enough to get past e silent edges, twice over."""
-    deadlines = roster.deadlines
-    return max(deadlines.relay * 2 / 3, deadlines.upload / (2 * roster.thresholds.faulty + 2))
+    deadlines = seating.deadlines
+    return max(deadlines.relay * 2 / 3, deadlines.upload / (2 * seating.thresholds.faulty + 2))
 
 
 @dataclass(frozen=True)
-class Own:
+class ClientOptions:
     """What a client brings: its own settings, and perhaps the file of a watermark key."""
 
     settings: Sequence[Mapping[str, Any]]
@@ -48,7 +49,7 @@ class Own:
         return any("data.source" in layer for layer in self.settings)
 
 
-def run_client(party: Party, own: Own, state: Path | None, out: Path | None) -> Path:
+def run_client(party: Party, own: ClientOptions, state: Path | None, out: Path | None) -> Path:
     """Gives the file of the final model."""
     party.join()
     with (
@@ -56,16 +57,16 @@ def run_client(party: Party, own: Own, state: Path | None, out: Path | None) -> 
         party.transport(folder / "downloads", upload_seconds) as link,
     ):
         client = Client(party.identity, party.contract, link, uploads_on_disk(folder))
-        follower = _Follower(party, client, own, folder)
+        participant = _Participant(party, client, own, folder)
         out = out or folder / "model.safetensors"
-        logger.info("%s is client %d, with its state in %s", party.account, follower.id, folder)
+        logger.info("%s is client %d, with its state in %s", party.account, participant.id, folder)
         pause = 1.0
         while True:
             try:
                 party.reread()
                 status = party.contract.status()
                 pause = party.poll_seconds(status)
-                if (final := follower.follow(status)) is not None:
+                if (final := participant.follow(status)) is not None:
                     write_durably(out, final.data)
                     return out
             except (ChainError, Refusal, OSError) as trouble:
@@ -73,8 +74,8 @@ def run_client(party: Party, own: Own, state: Path | None, out: Path | None) -> 
             time.sleep(pause)
 
 
-class _Follower:
-    def __init__(self, party: Party, client: Client, own: Own, folder: Path) -> None:
+class _Participant:
+    def __init__(self, party: Party, client: Client, own: ClientOptions, folder: Path) -> None:
         self._party, self._client, self._own, self._folder = party, client, own, folder
         self.id = party.client_id()
         self._trained: tuple[object, Floats] | None = None
@@ -88,7 +89,7 @@ class _Follower:
         if self._unreported and (self._unreported < status.round or not status.phase.running):
             self._report(self._unreported)
             self._unreported = None
-        invited = self._party.identity.address in status.roster.clients
+        invited = self._party.identity.address in status.seating.clients
         due = status.phase == Phase.RECORDING and invited and status.invitation != self._done
         if not (due or status.finished) or not any(status.model_hash):
             return None
@@ -101,8 +102,8 @@ class _Follower:
             self._take_part(status)
         except BudgetSpent:
             raise
-        except InputError as excuse:
-            logger.error("round %d: sitting it out, as %s", status.round, excuse)
+        except InputError as reason:
+            logger.error("round %d: sitting it out, as %s", status.round, reason)
         self._done = status.invitation
         return None
 
@@ -110,7 +111,7 @@ class _Follower:
         party, client = self._party, self._client
         if status.now > status.invitation.upload_by:
             raise UnusableUpdate("the deadline for uploads has passed")
-        differences = party.file.pinned_differences(status.roster)
+        differences = party.file.pinned_differences(status.seating)
         differences += party.file.training_differences(party.contract.registry.settings())
         if differences:
             # Tried again until the deadline: its operator may bring the owner's new file by then.
@@ -162,19 +163,16 @@ class _Follower:
     def _report(self, number: int) -> None:
         contract = self._party.contract
         past = contract.past(number)
-        events = ("ClientFlagged", "ClientRejected", "WeightsFixed", "RoundAborted")
-        log, seat = contract.log(past, *events), past.roster.client_of(self._party.identity.address)
-        if log.abort_reason or log.weights is None:
-            verdict = f"aborted, as {log.abort_reason}"
-        elif seat is None or seat not in past.cohort:
-            verdict = "its upload came too late to count"
-        elif seat in log.rejected:
-            verdict = f"its update was rejected: {log.rejected[seat]}"
-        elif seat in log.flagged:
-            verdict = (
-                f"its update was flagged as an outlier, with a score of {log.flagged[seat]:.1f}"
-            )
+        log = contract.log(past, *OUTCOME_EVENTS, "RoundAborted")
+        own = Outcomes(past.seating, log).of(self._party.identity.address)
+        if log.weights is None:
+            text = f"aborted, as {log.abort_reason}"
+        elif own is None or own.outcome == Outcome.ABSENT:
+            text = "its upload came too late to count"
+        elif own.outcome == Outcome.REJECTED:
+            text = f"its update was rejected: {own.rejection}"
+        elif own.outcome == Outcome.FLAGGED:
+            text = f"its update was flagged as an outlier, with a score of {own.score:.1f}"
         else:
-            weights = log.weights.integers
-            verdict = f"its update had {weights[seat] / sum(weights):.1%} of the weight"
-        logger.info("round %d: %s", number, verdict)
+            text = f"its update had {own.weight_fraction:.1%} of the weight"
+        logger.info("round %d: %s", number, text)

@@ -17,8 +17,8 @@ from fl_chain.config.validation import validated
 from fl_chain.deployment.members import Plan
 from fl_chain.deployment.settings import DeploymentSettings, check_local, without_idle_keys
 from fl_chain.errors import InputError
-from fl_chain.network.dialler import Endpoint
-from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Roster, Thresholds
+from fl_chain.network.http_client import Endpoint
+from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Seating, Thresholds
 
 _OWN_TABLES = ("format", "chain", "deadlines", "schema", "edge", "client")
 
@@ -129,7 +129,7 @@ class FederationFile:
             *self.training_differences(membership.settings),
         ]
 
-    def pinned_differences(self, terms: Roster | Membership) -> list[Difference]:
+    def pinned_differences(self, terms: Seating | Membership) -> list[Difference]:
         """In what a client's privacy rests on."""
         counts = [
             {"hostile_clients": c.hostile, "colluding_edges": c.colluding, "faulty_edges": c.faulty}

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 
 from fl_chain.chain.live import LiveNode
 from fl_chain.errors import ChainError, OutOfEther
-from fl_chain.node.edge import Edge
+from fl_chain.node.edge_state import EdgeState
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +20,12 @@ _PROBLEM_SECONDS = 30
 
 
 class EdgeMonitor:
-    """`news` is set whenever a request may have given the edge something to do."""
+    """`wake` is set whenever a request may have given the edge something to do."""
 
-    def __init__(self, edge: Edge, node: LiveNode, folder: Path, news: threading.Event) -> None:
-        self._edge, self._node, self._news = edge, node, news
+    def __init__(
+        self, edge: EdgeState, node: LiveNode, folder: Path, wake: threading.Event
+    ) -> None:
+        self._edge, self._node, self._wake = edge, node, wake
         self._problems: dict[str, float] = {}
         self._balance, self._balance_at = 0, -float("inf")
         self._registry = registry = CollectorRegistry()
@@ -39,7 +41,7 @@ class EdgeMonitor:
             "phase": ("Its phase, from 0 (idle) to 7 (aborted)", lambda: edge.status.phase),
             "models": ("Models committed", lambda: edge.status.commits),
             "block": ("The latest block seen", lambda: edge.status.block),
-            "uploads": ("Uploads on the disk", lambda: len(edge.memory.uploads.listed())),
+            "uploads": ("Uploads on the disk", lambda: len(edge.storage.uploads.list_keys())),
             "balance_ether": ("The account's balance", lambda: self._balance / 10**18),
             "gas_used": ("Gas used since the start", lambda: node.gas_used),
             "disk_free_bytes": ("Beside the state", lambda: shutil.disk_usage(folder).free),
@@ -61,7 +63,7 @@ class EdgeMonitor:
         if trouble:
             self.note(trouble)
         if status == 200 and name in ("submit", "relay", "put-model"):
-            self._news.set()
+            self._wake.set()
 
     def note(self, trouble: Exception) -> None:
         """The log gets the details; anyone may read the health."""

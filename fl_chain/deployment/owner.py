@@ -23,7 +23,7 @@ from fl_chain.errors import InputError, Refusal
 from fl_chain.files import publish_draft, write_draft, write_durably
 from fl_chain.node.transport import PutModel
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.parameters import Address, ClientId
 
 _CHARTERED = ("colluding_edges", "faulty_edges", "rule")
 
@@ -64,7 +64,7 @@ def amend(
 ) -> None:
     """`edit` changes the file, and may give the old account of each client that has a new one. A
     federation that was stopped stays so, but for `go_on`."""
-    registry, path = owner.contract.registry, owner.file.path
+    roster, path = owner.contract.registry, owner.file.path
     _check_owner(owner)
     document = _document(path)
     rekeyed = edit(document) or {}
@@ -76,13 +76,13 @@ def amend(
         if difference.key in _CHARTERED:
             raise InputError(f"{difference.text}, and only a new deployment can change it")
 
-    standings = registry.standings()
-    ids = {standing.account: id_ for id_, standing in enumerate(standings) if standing.enrolled}
+    standings = roster.standings()
+    ids = {s.account: ClientId(id_) for id_, s in enumerate(standings) if s.enrolled}
     ids |= {new: ids[old] for new, old in rekeyed.items() if old in ids}
     write_draft(path, tomlkit.dumps(document).encode())
     wanted = _membership(file, ids, len(standings))
     stays_stopped = owner.contract.status().models == 0 and not go_on
-    registry.amend(owner.identity, replace(wanted, models=0) if stays_stopped else wanted)
+    roster.amend(owner.identity, replace(wanted, models=0) if stays_stopped else wanted)
     publish_draft(path)
 
 
@@ -119,9 +119,9 @@ def rotate(name: str, card: Path) -> Callable[[Document], Mapping[Address, Addre
 
 def stop(owner: Party) -> None:
     """A round that is under way is played to its end."""
-    registry = owner.contract.registry
+    roster = owner.contract.registry
     _check_owner(owner)
-    registry.amend(owner.identity, replace(registry.membership(), models=0))
+    roster.amend(owner.identity, replace(roster.membership(), models=0))
 
 
 def publish(owner: Party, make_model: Callable[[], Model]) -> tuple[Model, dict[str, str]]:
@@ -141,7 +141,7 @@ def publish(owner: Party, make_model: Callable[[], Model]) -> tuple[Model, dict[
                 "another model is committed already, and only the edges' votes change it"
             )
     refusals = {}
-    with owner.errand(status) as link:
+    with owner.edge_transport(status) as link:
         for index, edge in enumerate(owner.file.plan.edge):
             try:
                 link.send(index, PutModel(model.hash, model.data))
@@ -157,8 +157,8 @@ def _check_owner(party: Party) -> None:
         )
 
 
-def _membership(file: FederationFile, ids: Mapping[Address, int], next_id: int) -> Membership:
-    fresh = count(next_id)
+def _membership(file: FederationFile, ids: Mapping[Address, ClientId], next_id: int) -> Membership:
+    fresh = map(ClientId, count(next_id))
     clients = {
         ids[client.account] if client.account in ids else next(fresh): Enrolment(
             client.account, client.size

@@ -14,27 +14,27 @@ from urllib.parse import urlsplit
 from eth_utils.address import to_checksum_address
 from filelock import FileLock, Timeout
 
-from fl_chain.chain.binding import NoContract
 from fl_chain.chain.contract import FederationContract
+from fl_chain.chain.deployed import NoContract
 from fl_chain.chain.live import DEFAULT_MAX_FEE, LiveNode
 from fl_chain.chain.state import Status
 from fl_chain.deployment.federation_file import Difference, FederationFile, describe
 from fl_chain.deployment.keys import development_accounts, is_guessable, load_key
 from fl_chain.errors import ChainError, InputError
 from fl_chain.files import write_durably
-from fl_chain.network.dialler import Dialler, Endpoint, HttpTransport
+from fl_chain.network.http_client import Endpoint, HttpClient, HttpTransport
 from fl_chain.network.tls import is_loopback
 from fl_chain.node.transport import Transport, fetch_model
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address, ClientId, Roster
+from fl_chain.protocol.parameters import Address, ClientId, Seating
 from fl_chain.protocol.rules import RULES
 
 logger = logging.getLogger(__name__)
 
 _LOCAL_CHAINS = (1337, 31337)
 _STATE_FORMAT = 1
-_RETRY_SECONDS, _ERRAND_SECONDS = 1, 3600
+_RETRY_SECONDS, _COMMAND_SECONDS = 1, 3600
 
 
 @dataclass
@@ -65,9 +65,9 @@ class Reader:
             )
 
     def differences(self) -> list[Difference]:
-        registry, rule = self.contract.registry, self.file.settings().rule
-        found = self.file.differences(registry.membership())
-        if rule in RULES and (on_chain := registry.rule_name()) != rule:
+        roster, rule = self.contract.registry, self.file.settings().rule
+        found = self.file.differences(roster.membership())
+        if rule in RULES and (on_chain := roster.rule().name()) != rule:
             found.append(Difference.of("rule", rule, on_chain))
         return found
 
@@ -91,7 +91,7 @@ class Party(Reader):
     def client_id(self) -> ClientId:
         for id_, entry in self.contract.registry.membership().clients.items():
             if entry.account == self.identity.address:
-                return ClientId(id_)
+                return id_
         raise InputError(f"{self.key} is {self.account}, which is not enrolled as a client")
 
     def refuse_public_keys(self) -> None:
@@ -138,30 +138,32 @@ class Party(Reader):
         self._endpoints.update(self.file.endpoints)
 
     @contextmanager
-    def transport(self, spool: Path, seconds: Callable[[Roster], float]) -> Iterator[HttpTransport]:
+    def transport(
+        self, spool: Path, seconds: Callable[[Seating], float]
+    ) -> Iterator[HttpTransport]:
         def model_bytes() -> int:
             self._model_bytes = self._model_bytes or self.contract.model_bytes()
             return self._model_bytes
 
         self._endpoints.update(self.file.endpoints)
-        with closing(Dialler()) as dialler:
+        with closing(HttpClient()) as http_client:
             link = HttpTransport(
-                dialler, self.identity, self._endpoints, model_bytes, seconds, spool
+                http_client, self.identity, self._endpoints, model_bytes, seconds, spool
             )
             link.clear_spool()
             yield link
 
     @contextmanager
-    def errand(self, status: Status) -> Iterator[Transport]:
+    def edge_transport(self, status: Status) -> Iterator[Transport]:
         """For one command's calls to the file's edges, which need not have a seat yet."""
         with (
             tempfile.TemporaryDirectory() as spool,
-            self.transport(Path(spool), lambda _: _ERRAND_SECONDS) as link,
+            self.transport(Path(spool), lambda _: _COMMAND_SECONDS) as link,
         ):
-            yield link.among(replace(status.roster, edges=tuple(self.file.edges)))
+            yield link.among(replace(status.seating, edges=tuple(self.file.edges)))
 
     def download_model(self) -> Model:
-        with self.errand(status := self.contract.status()) as link:
+        with self.edge_transport(status := self.contract.status()) as link:
             return fetch_model(link, range(len(self.file.edges)), status.model_hash)
 
     @contextmanager
@@ -193,4 +195,4 @@ class Party(Reader):
             lock.release()
 
     def poll_seconds(self, status: Status) -> float:
-        return min(max(status.roster.deadlines.relay / 40, 0.05), 2)
+        return min(max(status.seating.deadlines.relay / 40, 0.05), 2)

@@ -6,44 +6,40 @@ from typing import Any
 
 from eth_utils.address import to_checksum_address
 
+from fl_chain.chain.outcomes import Outcomes
 from fl_chain.deployment.party import Reader
 from fl_chain.errors import Refusal
-from fl_chain.network.dialler import Dialler
+from fl_chain.network.http_client import HttpClient
 from fl_chain.protocol.parameters import Address
 
 
 def gather(reader: Reader) -> dict[str, Any]:
     contract, file = reader.contract, reader.file
     status, membership = contract.status(), contract.registry.membership()
-    log, roster = contract.log(status), status.roster
+    log, seating = contract.log(status), status.seating
+    outcomes = Outcomes(seating, log)
 
     def member(account: Address) -> dict[str, Any]:
         return {"name": file.name_of(account), "account": to_checksum_address(account)}
 
     def health(account: Address) -> list[str]:
         try:
-            return list(dialler.health(file.endpoints[account])["problems"])
+            return list(http_client.health(file.endpoints[account])["problems"])
         except KeyError:
             return ["the file has no address for it"]
         except Refusal as refusal:
             return [str(refusal)]
 
-    def part(account: Address) -> str:
-        seat = roster.client_of(account)
-        if seat is None or not status.round:
-            return "not invited"
-        if seat in log.rejected or seat in log.flagged:
-            return "rejected" if seat in log.rejected else "flagged"
-        if any(status.seal):
-            return "took part" if seat in status.cohort else "absent"
-        return "recorded" if seat in status.recorded else "not recorded yet"
+    def outcome(account: Address) -> str:
+        client = outcomes.of(account) if status.round else None
+        return client.outcome.value if client else "not invited"
 
     accounts = [edge.account for edge in membership.edges]
-    with closing(Dialler()) as dialler, ThreadPoolExecutor(len(accounts)) as pool:
+    with closing(HttpClient()) as http_client, ThreadPoolExecutor(len(accounts)) as pool:
         problems = list(pool.map(health, accounts))
     ahead = [deadline - status.now for deadline in status.deadlines if deadline >= status.now]
     return {
-        "chain": roster.chain_id,
+        "chain": seating.chain_id,
         "contract": to_checksum_address(contract.address),
         "block": status.block,
         "round": status.round,
@@ -58,12 +54,12 @@ def gather(reader: Reader) -> dict[str, Any]:
             {**member(account), "ether": reader.node.balance(account) / 10**18, "problems": found}
             for account, found in zip(accounts, problems, strict=True)
         ],
-        "named": [file.name_of(roster.edges[edge].account) for edge in status.named],
+        "named": [file.name_of(seating.edges[edge].account) for edge in status.named],
         "clients": [
             {
                 **member(s.account),
                 "id": id_,
-                "now": part(s.account),
+                "now": outcome(s.account),
                 "flagged": s.flagged,
                 "rejected": s.rejected,
             }

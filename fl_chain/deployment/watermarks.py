@@ -24,10 +24,10 @@ def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Pa
         workload = client_workload(settings, party.file.plan.declared_schema, client, has_own_data)
         key = new_key(workload, settings, party.identity.address)
         save_key(path, OwnedKey(key, client), passphrase(party.passphrase_file, path, new=True))
-    registry = WatermarksContract(party.contract)
-    if registry.lookup(key.owner, key.root) is None:
-        registry.register(party.identity, key.root, key.triggers, key.classes)
-    return registry.find(key.owner, key.root)
+    watermarks = WatermarksContract(party.contract)
+    if watermarks.lookup(key.owner, key.root) is None:
+        watermarks.register(party.identity, key.root, key.triggers, key.classes)
+    return watermarks.find(key.owner, key.root)
 
 
 def own_key(party: Party, path: Path) -> Key:
@@ -39,6 +39,6 @@ def own_key(party: Party, path: Path) -> Key:
 
 def bound_hash(party: Party, key: Key) -> Callable[[], bytes | None]:
     """Asks the chain each round, as a reorganisation may change it."""
-    registry = WatermarksContract(party.contract)
-    mark = registry.find(key.owner, key.root)
-    return lambda: binding.model_hash if (binding := registry.binding(mark)) else None
+    watermarks = WatermarksContract(party.contract)
+    mark = watermarks.find(key.owner, key.root)
+    return lambda: binding.model_hash if (binding := watermarks.binding(mark)) else None

@@ -15,6 +15,7 @@ from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
 from fl_chain.errors import InputError, RoundFailed
+from fl_chain.protocol.parameters import ClientId
 from fl_chain.simulation.ray_cluster import connected
 from fl_chain.simulation.records import Run
 from fl_chain.simulation.settings import SimulationSettings
@@ -25,7 +26,7 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Figures:
+class Metrics:
     """One run in brief. Rates and shares are means over its rounds; docs/lab.md lists them."""
 
     accuracy: float | None = None
@@ -44,10 +45,10 @@ class Figures:
     curve: list[float] = field(default_factory=list)
 
     @classmethod
-    def of(cls, run: Run) -> "Figures":
+    def of(cls, run: Run) -> "Metrics":
         rounds, hostile = run.rounds, set(run.attackers)
 
-        def flagged(group: set[int]) -> float | None:
+        def flagged(group: set[ClientId]) -> float | None:
             chances = sum(len(group.intersection(r.invited) - set(r.absent)) for r in rounds)
             return sum(len(group & set(r.flagged)) for r in rounds) / chances if chances else None
 
@@ -65,7 +66,7 @@ class Figures:
             trigger_accuracy=rounds[-1].trigger_accuracy,
             hostile_weight=fmean(weights) if weights and hostile else None,
             hostile_flagged=flagged(hostile),
-            honest_flagged=flagged(set(range(run.clients)) - hostile),
+            honest_flagged=flagged(set(map(ClientId, range(run.clients))) - hostile),
             weakened=fmean(r.filtering != "full" for r in rounds),
             gas=fmean(r.gas for r in rounds) or None,
             seconds=sum(sum(r.seconds.values()) for r in rounds),
@@ -75,7 +76,7 @@ class Figures:
 
 def run_all(
     runs: Sequence[SimulationSettings], folder: Path, jobs: int | None = None, curves: bool = False
-) -> list[Figures]:
+) -> list[Metrics]:
     """Plays those runs that the folder's journal lacks. With `curves`, tests after every round."""
     address = runs[0].ray if runs else None
     runs = [settings.model_copy(update={"ray": None}) for settings in runs]
@@ -85,28 +86,28 @@ def run_all(
     if folder.exists() and not path.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} holds something else: choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    known = {key: figures for key, figures in _read(path) if _serves(figures, key, curves)}
+    known = {key: metrics for key, metrics in _read(path) if _serves(metrics, key, curves)}
     missing = list(dict.fromkeys(settings for settings in runs if settings not in known))
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(f"{len(missing)} of {len(runs)} runs to go", total=len(missing))
-        for settings, figures, lasting in (
+        for settings, metrics, lasting in (
             _play_on(address, missing, curves) if address else _play_all(missing, jobs, curves)
         ):
-            known[settings] = figures
+            known[settings] = metrics
             if lasting:
-                entry = {"format": _FORMAT, "settings": settings.model_dump(), **asdict(figures)}
+                entry = {"format": _FORMAT, "settings": settings.model_dump(), **asdict(metrics)}
                 with path.open("a", encoding="utf-8") as journal:
                     journal.write(json.dumps(entry) + "\n")
             bar.advance(task)
     return [known[settings] for settings in runs]
 
 
-def _serves(figures: Figures, settings: SimulationSettings, curves: bool) -> bool:
-    return not curves or bool(figures.error) or len(figures.curve) == settings.rounds
+def _serves(metrics: Metrics, settings: SimulationSettings, curves: bool) -> bool:
+    return not curves or bool(metrics.error) or len(metrics.curve) == settings.rounds
 
 
-def _read(path: Path) -> Iterator[tuple[SimulationSettings, Figures]]:
+def _read(path: Path) -> Iterator[tuple[SimulationSettings, Metrics]]:
     path.touch()
     whole, newline, _ = path.read_bytes().rpartition(b"\n")
     os.truncate(path, len(whole + newline))  # a kill may have cut the last line short
@@ -115,14 +116,14 @@ def _read(path: Path) -> Iterator[tuple[SimulationSettings, Figures]]:
             entry = json.loads(line)
             if (version := entry.pop("format")) != _FORMAT:
                 raise ValueError(f"its format is {version}, so upgrade fl-chain")
-            yield SimulationSettings.of(entry.pop("settings")), Figures(**entry)
+            yield SimulationSettings.of(entry.pop("settings")), Metrics(**entry)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"cannot read line {number} of {path}: {error}") from error
 
 
 def _play_all(
     runs: Sequence[SimulationSettings], jobs: int | None, curves: bool
-) -> Iterator[tuple[SimulationSettings, Figures, bool]]:
+) -> Iterator[tuple[SimulationSettings, Metrics, bool]]:
     if not runs:
         return
     workers = min(jobs or _cores(), len(runs))
@@ -137,7 +138,7 @@ def _play_all(
 
 def _play_on(
     address: str, runs: Sequence[SimulationSettings], curves: bool
-) -> Iterator[tuple[SimulationSettings, Figures, bool]]:
+) -> Iterator[tuple[SimulationSettings, Metrics, bool]]:
     """A Ray task for each whole run."""
     with connected(address) as ray:
         remote = ray.remote(max_retries=5)(_play_alone)
@@ -147,7 +148,7 @@ def _play_on(
             yield waiting.pop(done), *ray.get(done)
 
 
-def _play_alone(settings: SimulationSettings, curves: bool) -> tuple[Figures, bool]:
+def _play_alone(settings: SimulationSettings, curves: bool) -> tuple[Metrics, bool]:
     _use_one_thread()
     return _play(settings, curves)
 
@@ -162,10 +163,10 @@ def _use_one_thread() -> None:
     threadpool_limits(1)
 
 
-def _play(settings: SimulationSettings, curves: bool) -> tuple[Figures, bool]:
+def _play(settings: SimulationSettings, curves: bool) -> tuple[Metrics, bool]:
     """Also says whether the outcome lasts: bad input may be mended before the next try."""
     try:
         run = simulate_from(settings, Options(progress=False, test_every_round=curves))
     except (RoundFailed, InputError) as error:
-        return Figures(error=str(error)), isinstance(error, RoundFailed)
-    return Figures.of(run), True
+        return Metrics(error=str(error)), isinstance(error, RoundFailed)
+    return Metrics.of(run), True

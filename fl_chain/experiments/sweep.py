@@ -11,7 +11,7 @@ from typing import Any
 from fl_chain.config.loading import assignment
 from fl_chain.errors import InputError
 from fl_chain.experiments import charts
-from fl_chain.experiments.batch import Figures, run_all
+from fl_chain.experiments.batch import Metrics, run_all
 from fl_chain.lab.catalogue import ATTACKS
 from fl_chain.simulation.settings import SimulationSettings
 
@@ -42,27 +42,27 @@ def sweep(base: Sequence[Mapping[str, Any]], grid: Grid, folder: Path, jobs: int
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     runs = [SimulationSettings.of({"private": False}, *base, point) for point in points]
     results = run_all(runs, folder, jobs)
-    errors = list(dict.fromkeys(figures.error for figures in results if figures.error))
-    if all(figures.error for figures in results):
+    errors = list(dict.fromkeys(metrics.error for metrics in results if metrics.error))
+    if all(metrics.error for metrics in results):
         raise InputError(f"every run failed: {errors[0]}")
 
-    names = [column.name for column in fields(Figures) if column.name != "curve"]
+    names = [column.name for column in fields(Metrics) if column.name != "curve"]
     rows = (
-        [*point.values(), *map(asdict(figures).get, names)]
-        for point, figures in zip(points, results, strict=True)
+        [*point.values(), *map(asdict(metrics).get, names)]
+        for point, metrics in zip(points, results, strict=True)
     )
     charts.write_csv(folder / "results.csv", [[*grid, *names], *rows])
     return "\n".join([_chart(grid, points, results, folder), *(f"failed: {e}" for e in errors)])
 
 
-def _chart(grid: Grid, points: list[dict[str, str]], results: list[Figures], folder: Path) -> str:
+def _chart(grid: Grid, points: list[dict[str, str]], results: list[Metrics], folder: Path) -> str:
     """The first axis runs down and the others across; seeds are averaged."""
     down, *across = [key for key in grid if key != "seed"] or ["seed"]
-    score = "r2" if any(figures.r2 is not None for figures in results) else "accuracy"
+    score = "r2" if any(metrics.r2 is not None for metrics in results) else "accuracy"
     cells: dict[str, dict[str, list[float]]] = {}
-    for point, figures in zip(points, results, strict=True):
+    for point, metrics in zip(points, results, strict=True):
         column = ", ".join(point[key] for key in across) or score
-        percent = nan if (value := getattr(figures, score)) is None else 100 * value
+        percent = nan if (value := getattr(metrics, score)) is None else 100 * value
         cells.setdefault(point[down], {}).setdefault(column, []).append(percent)
     columns = list(cells[grid[down][0]])
     means = [list(map(fmean, row.values())) for row in cells.values()]

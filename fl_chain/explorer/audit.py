@@ -2,19 +2,24 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from eth_abi.exceptions import DecodingError
 from eth_hash.auto import keccak
 from eth_utils.address import to_checksum_address
 
 from fl_chain.chain.node import to_hex
-from fl_chain.errors import InputError
+from fl_chain.chain.outcomes import Outcome
+from fl_chain.errors import FlChainError, InputError
 from fl_chain.explorer.history import History, Round
-from fl_chain.explorer.ledger import Record, unpack_signed
+from fl_chain.explorer.ledger import Signed, Transaction
 from fl_chain.explorer.round_audit import RoundAudit
-from fl_chain.protocol.rules import RULES
+from fl_chain.explorer.rule_check import rule_check
+from fl_chain.explorer.verdict_audit import rejection_mismatches, verdict_block, verdict_mismatches
 from fl_chain.runs import MODEL, SUMMARY, read_summary
 
 _ALWAYS_UNCHECKED = [
@@ -26,13 +31,16 @@ _ALWAYS_UNCHECKED = [
 
 @dataclass
 class Report:
-    """`findings` are misdeeds that the protocol withstood; `mismatches` fail the audit."""
+    """What an audit found. `findings` are misdeeds that the protocol withstood. `mismatches` fail
+    it, and so does any verdict that the rule's code could not be run on."""
 
     contract: str
     rule: str
     rounds: int
     models: int = 0
     signatures: int = 0
+    verdicts: int = 0
+    unchecked_verdicts: int = 0
     model_hash: str | None = None
     model_round: int | None = None
     findings: list[dict[str, Any]] = field(default_factory=list)
@@ -41,7 +49,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not self.mismatches
+        return not self.mismatches and not self.unchecked_verdicts
 
     def lines(self) -> list[str]:
         when = f"in round {self.model_round}" if self.model_round else "as the first model"
@@ -52,18 +60,26 @@ class Report:
         return [
             f"contract {self.contract}, rule {self.rule!r}: "
             f"{self.rounds} rounds, {self.models} models",
-            f"checked {self.signatures} signatures, each round's cohort, distances, verdict and "
-            "votes, and the chain of model hashes",
+            f"checked {self.signatures} signatures, each round's cohort, distances and votes, "
+            f"{self.verdicts} verdicts by the rule's deployed code, and the chain of model hashes",
             *([f"the model file was committed {when}"] * (self.model_round is not None)),
             *(f"found: {deed} in round {', '.join(rounds)}" for deed, rounds in by_deed.items()),
             *(f"not checked: {what}" for what in self.unchecked),
             *(f"MISMATCH: {mismatch}" for mismatch in self.mismatches),
-            "audit passed" if self.passed else f"audit FAILED: {len(self.mismatches)} mismatches",
+            self._conclusion(),
         ]
+
+    def _conclusion(self) -> str:
+        if self.mismatches:
+            return f"audit FAILED: {len(self.mismatches)} mismatches"
+        if self.unchecked_verdicts:
+            return f"audit INCOMPLETE: {self.unchecked_verdicts} verdicts were not checked"
+        return "audit passed"
 
 
 def audit(history: History, folder: Path | None = None, model: Path | None = None) -> Report:
-    """With a run `folder`, its summary and its model must be the chain's too."""
+    """Checks every round. With a run `folder`, its summary and its model must be the chain's too;
+    with a `model` file, some round must have committed it."""
     report = Report(
         to_checksum_address(history.ledger.federation), history.rule, len(history.rounds)
     )
@@ -74,17 +90,15 @@ def audit(history: History, folder: Path | None = None, model: Path | None = Non
         current, report.models = past.model_hash or current, report.models + bool(past.model_hash)
         indirect += _audit_round(report, past)
     report.model_hash = current.hex() if current else None
-
-    if history.rule not in RULES:
-        report.unchecked.append("the flags and weights, as this rule has no twin here")
+    _audit_verdicts(report, history)
     if indirect:
         report.unchecked.append(f"{indirect} events whose calls went through another contract")
     if folder is None:
         report.unchecked.append("the senders of transactions, and the blocks: the node's word")
     else:
         report.unchecked.append("accuracy and timings; and a run folder's chain is its maker's own")
-        report.signatures += len(history.ledger.records)
-        report.mismatches += filter(None, map(_forged, history.ledger.records))
+        report.signatures += len(history.ledger.transactions)
+        report.mismatches += filter(None, map(_forged, history.ledger.transactions))
         report.mismatches += _summary_mismatches(history, folder)
     if path := model or (folder and folder / MODEL):
         report.model_round = history.committing(_hash_of(path))
@@ -93,37 +107,69 @@ def audit(history: History, folder: Path | None = None, model: Path | None = Non
     return report
 
 
-def _audit_round(report: Report, past: Round) -> int:
-    check = RoundAudit(past, report.rule)
+@contextmanager
+def _reading(report: Report, past: Round) -> Iterator[None]:
+    """Altered events can make any step fail, and that is a mismatch like any other."""
     try:
-        for mismatch in check.mismatches():
+        yield
+    except (ValueError, LookupError, ArithmeticError) as error:
+        report.mismatches.append(f"round {past.number}: its events do not fit together: {error!r}")
+
+
+def _audit_round(report: Report, past: Round) -> int:
+    """Gives the count of events that it could not trace to their calldata."""
+    check = RoundAudit(past)
+    with _reading(report, past):
+        for mismatch in chain(check.mismatches(), rejection_mismatches(past)):
             report.mismatches.append(f"round {past.number}: {mismatch}")
         deeds = [(edge, "posted wrong distance shares") for edge in sorted(check.liars)]
         deeds += [(edge, "voted for another model") for edge in sorted(check.dissenters)]
         for edge, deed in deeds:
-            account = to_checksum_address(past.roster.edges[edge].account)
+            account = to_checksum_address(past.seating.edges[edge].account)
             finding = {"round": past.number, "edge": edge, "account": account, "deed": deed}
             report.findings.append(finding | {"named": edge in past.log.named})
-    except (ValueError, LookupError, ArithmeticError) as error:
-        report.mismatches.append(f"round {past.number}: its events do not fit together: {error!r}")
     report.signatures += check.signatures
     return check.indirect
 
 
-def _forged(record: Record) -> str | None:
+def _audit_verdicts(report: Report, history: History) -> None:
+    """Runs the deployed rule on every round that has a verdict."""
+    due = {}
+    for past in history.rounds.values():
+        with _reading(report, past):
+            if past.is_measured and (block := verdict_block(past)) is not None:
+                due[past] = block
+    try:
+        with rule_check(history) as rule:
+            if rule.twin:
+                report.unchecked.append(
+                    f"that the rule is fl-chain's {history.rule}: its code is no release's, so its "
+                    "verdicts were compared with that rule's twin as well"
+                )
+            for past, block in due.items():
+                with _reading(report, past):
+                    for name, judge in rule.judges(block).items():
+                        for mismatch in verdict_mismatches(past, name, judge):
+                            report.mismatches.append(f"round {past.number}: {mismatch}")
+                    report.verdicts += 1
+    except (FlChainError, DecodingError) as error:
+        report.unchecked.append(f"verdicts, as the rule's code could not be run: {error}")
+    report.unchecked_verdicts = len(due) - report.verdicts
+
+
+def _forged(transaction: Transaction) -> str | None:
+    """Says so if a run folder's entry is not what its signed bytes say."""
     from eth_account import Account  # slow to import
 
-    assert record.raw is not None
+    raw, hash_ = transaction.raw, transaction.hash
+    assert raw is not None
     try:
-        sender, target = (
-            Account.recover_transaction(record.raw).lower(),
-            unpack_signed(record.raw)[0],
-        )
+        sender, target = Account.recover_transaction(raw).lower(), Signed.decode(raw).to
     except Exception:  # of many kinds, from three libraries
-        return f"the transaction {record.hash} is malformed"
-    claimed = (record.hash, record.sender, "0x" if record.creates else record.target)
-    if (to_hex(keccak(record.raw)), sender, target) != claimed:
-        return f"the transaction {record.hash} is not the one that its sender signed"
+        return f"the transaction {hash_} is malformed"
+    claimed = (hash_, transaction.sender, "0x" if transaction.creates else transaction.target)
+    if (to_hex(keccak(raw)), sender, target) != claimed:
+        return f"the transaction {hash_} is not the one that its sender signed"
     return None
 
 
@@ -150,14 +196,15 @@ def _summary_mismatches(history: History, folder: Path) -> Iterator[str]:
 
 
 def _as_summarised(past: Round) -> Mapping[str, Any]:
-    log, ids = past.verdict, past.roster.ids
+    """What the summary's entry for a round must say."""
+    log, outcomes = past.brief, past.outcomes
     return {
-        "invited": list(ids),
-        "flagged": sorted(ids[seat] for seat in log.flagged),
-        "rejected": sorted(ids[seat] for seat in log.rejected),
-        "absent": sorted(id_ for seat, id_ in enumerate(ids) if seat not in log.cohort),
+        "invited": list(past.seating.ids),
+        "flagged": outcomes.ids(Outcome.FLAGGED),
+        "rejected": outcomes.ids(Outcome.REJECTED),
+        "absent": outcomes.ids(Outcome.ABSENT),
         "named": sorted(log.named),
-        "shares": past.shares(),
+        "shares": outcomes.weight_fractions,
         "filtering": log.filtering,
         "model_hash": (past.model_hash or b"").hex(),
     }

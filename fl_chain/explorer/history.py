@@ -3,48 +3,53 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from fl_chain.chain.state import RoundLog
+from fl_chain.chain.node import address_from
+from fl_chain.chain.outcomes import Outcomes
+from fl_chain.chain.round_log import RoundLog
 from fl_chain.errors import InputError
-from fl_chain.explorer.ledger import Ledger, Log, Record
-from fl_chain.explorer.seatings import Enrolment, Seating
-from fl_chain.protocol.parameters import Roster
+from fl_chain.explorer.ledger import Ledger, Log, Transaction
+from fl_chain.explorer.roster_replay import RosterReplay
+from fl_chain.protocol.measurements import packed_size
+from fl_chain.protocol.parameters import Seating
 
-_VERDICT = ("RoundSealed", "ClientFlagged", "ClientRejected", "WeightsFixed", "EdgeNamed")
-_ENDINGS = ("FilteringWeakened", "RoundAborted", "ModelCommitted")
+_BRIEF_EVENTS = (
+    *("RoundSealed", "ClientFlagged", "ClientRejected", "WeightsFixed", "FilteringWeakened"),
+    *("EdgeNamed", "RoundAborted", "ModelCommitted"),
+)
 
 
 @dataclass(eq=False)
 class Round:
-    """Clients and edges are their seats in `roster`."""
+    """One round's events, with its seating and the hash of the model that it trained on."""
 
     number: int
     start_hash: bytes
     seating: Seating
     logs: list[Log] = field(default_factory=list)
 
-    @property
-    def roster(self) -> Roster:
-        return self.seating.roster
-
     def find(self, *names: str) -> list[Log]:
         return [log for log in self.logs if log.name in names]
 
     @cached_property
-    def verdict(self) -> RoundLog:
-        """Only the small events, which is much quicker."""
-        return RoundLog(log.event for log in self.find(*_VERDICT, *_ENDINGS))
+    def brief(self) -> RoundLog:
+        """How the round ended. It decodes only a few small events, so it is quicker than `log`."""
+        return RoundLog(log.event for log in self.find(*_BRIEF_EVENTS))
+
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        return Outcomes(self.seating, self.brief if self.brief.is_sealed else self.log)
 
     @cached_property
     def log(self) -> RoundLog:
         return RoundLog(log.event for log in self.logs)
 
     @property
-    def records(self) -> list[Record]:
-        return list(dict.fromkeys(log.record for log in self.logs))
+    def transactions(self) -> list[Transaction]:
+        return list(dict.fromkeys(log.transaction for log in self.logs))
 
     @property
     def gas(self) -> int:
-        return sum(record.gas for record in self.records)
+        return sum(transaction.gas for transaction in self.transactions)
 
     @property
     def model_hash(self) -> bytes | None:
@@ -52,16 +57,13 @@ class Round:
 
     @property
     def is_measured(self) -> bool:
-        count = len(self.verdict.cohort)
-        return count > 0 and len(self.log.packed_measurements) == 4 * count * (count + 5)
-
-    def shares(self) -> list[float] | None:
-        weights = self.verdict.weights
-        total = sum(weights.integers) if weights else 0
-        return [weight / total for weight in weights.integers] if weights and total else None
+        count = len(self.brief.cohort)
+        return count > 0 and len(self.log.packed_measurements) == packed_size(count)
 
 
 class History:
+    """A federation's whole past. `rule` is the name that its rule gave itself."""
+
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.rule, self.rule_address = ledger, "", ""
         self.rounds: dict[int, Round] = {}
@@ -74,7 +76,7 @@ class History:
                 raise
             except (LookupError, ValueError, AttributeError) as error:
                 raise InputError(
-                    f"the event {log.name} in {log.record.hash} fits no earlier one: {error!r}"
+                    f"the event {log.name} in {log.transaction.hash} fits no earlier one: {error!r}"
                 ) from None
 
     def committing(self, model_hash: bytes) -> int | None:
@@ -89,14 +91,15 @@ class History:
         elif log.name == "Chartered":
             self.rule, self.rule_address = log.args["ruleName"], log.args["charter"]["rule"]
             ledger = self.ledger
-            self._enrolment = Enrolment(ledger.chain_id, ledger.federation, log.args["charter"])
+            where = (ledger.chain_id, address_from(ledger.federation))
+            self._roster = RosterReplay(*where, log.args["charter"])
         elif log.name == "Amended":
-            self._enrolment.amend(log.args["amendment"])
+            self._roster.amend(log.args["amendment"])
         elif log.contract != "Federation":
             return
         elif log.name == "RoundOpened":
             number, model_hash = log.subject, log.args["modelHash"]
-            seating = self._enrolment.seat(model_hash, number)
+            seating = self._roster.seating(model_hash, number)
             self.rounds[number] = Round(number, model_hash, seating, [log])
         elif log.name == "ModelCommitted" and log.subject == 0:
             self.first_model = log.args["modelHash"]

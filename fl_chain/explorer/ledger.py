@@ -11,11 +11,14 @@ from eth_abi.exceptions import DecodingError
 from fl_chain.chain.abi import Artifact, Event
 from fl_chain.chain.archive import entry_of, read_archive
 from fl_chain.chain.contract import FederationContract
-from fl_chain.chain.node import from_hex, to_hex
+from fl_chain.chain.node import Node, from_hex, to_hex
 from fl_chain.errors import ChainError, InputError
 
-# A follower reads this many blocks again, in case they were reorganised.
+# A `ChainReader` reads this many blocks again, in case they were reorganised.
 _UNSETTLED_BLOCKS = 64
+# The first fields of each kind of transaction.
+_LEGACY = ("nonce", "gas_price", "gas", "to", "value", "data")
+_EIP_1559 = ("chain_id", "nonce", "tip", "max_fee", "gas", "to", "value", "data")
 
 
 @cache
@@ -27,7 +30,7 @@ def artifact(name: str) -> Artifact:
 class Log:
     """`contract` is the name of the one that emitted it."""
 
-    record: "Record"
+    transaction: "Transaction"
     contract: str
     fields: Mapping[str, Any]
 
@@ -42,18 +45,14 @@ class Log:
 
     @cached_property
     def event(self) -> Event:
-        try:
-            log = {**self.fields, "transactionHash": self.record.hash}
-            return artifact(self.contract).decode_log(log)
-        except (DecodingError, ValueError, LookupError) as error:
-            raise InputError(f"an event of {self.record.hash} is malformed: {error}") from None
+        return _decode(self.contract, self.fields, self.transaction.hash)
 
     @property
     def args(self) -> dict[str, Any]:
         return self.event.args
 
 
-class Record:
+class Transaction:
     """One transaction. Addresses are in lower case, and `contracts` names the federation's."""
 
     def __init__(self, entry: Mapping[str, Any], contracts: Mapping[str, str]) -> None:
@@ -77,7 +76,8 @@ class Record:
 
     @cached_property
     def calldata(self) -> bytes:
-        return from_hex(self._entry["input"]) if self.raw is None else unpack_signed(self.raw)[1]
+        raw = self.raw
+        return from_hex(self._entry["input"]) if raw is None else Signed.decode(raw).calldata
 
     @property
     def function(self) -> str:
@@ -96,23 +96,37 @@ class Record:
             return None
 
 
-def unpack_signed(raw: bytes) -> tuple[str, bytes]:
-    """A legacy or an EIP-1559 transaction's recipient and calldata."""
-    import rlp
+@dataclass(frozen=True)
+class Signed:
+    """What a signed transaction says. `to` is "0x" where it creates a contract."""
 
-    try:
-        to, _, data = rlp.decode(raw)[3:6] if raw[0] >= 0xC0 else rlp.decode(raw[1:])[5:8]
-        return to_hex(to), bytes(data)
-    except (rlp.RLPException, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"a transaction is malformed: {error}") from None
+    nonce: int
+    to: str
+    calldata: bytes
+
+    @classmethod
+    def decode(cls, raw: bytes) -> "Signed":
+        """Reads a legacy or an EIP-1559 transaction."""
+        import rlp
+
+        try:
+            names, encoded = (_LEGACY, raw) if raw[0] >= 0xC0 else (_EIP_1559, raw[1:])
+            fields = dict(zip(names, rlp.decode(encoded), strict=False))
+            return cls(int.from_bytes(fields["nonce"]), to_hex(fields["to"]), bytes(fields["data"]))
+        except (rlp.RLPException, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"a transaction is malformed: {error!r}") from None
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """A federation's transactions, in order. `contracts` names its contracts by their addresses,
+    and `node` is that of a live chain."""
+
     chain_id: int
     federation: str
     contracts: Mapping[str, str]
-    records: list[Record]
+    transactions: list[Transaction]
+    node: Node | None = None
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Ledger":
@@ -120,45 +134,72 @@ class Ledger:
         federation = header["contract"].lower()
         serving = to_hex(artifact("Roster").topic("Serving"))
         for log in (log for entry in entries for log in entry["logs"]):
-            if log["topics"][0] == serving and log["data"][26:66] == federation[2:]:
-                contracts = _names(federation, log["address"], "0x" + log["data"][-40:])
-                records = [Record(entry, contracts) for entry in entries]
-                return cls(header["chain_id"], federation, contracts, records)
+            if log["topics"][0] != serving:
+                continue
+            served = _decode("Roster", log, "its deployment").args
+            if served["federation"] == federation:
+                contracts = _names(federation, log["address"], served["watermarks"])
+                transactions = [Transaction(entry, contracts) for entry in entries]
+                return cls(header["chain_id"], federation, contracts, transactions)
         raise InputError(f"the chain in {folder} has no deployment of {federation}")
 
+    def creation_of(self, address: str) -> Transaction | None:
+        """The transaction that deployed a contract, if it is among these."""
+        return next((t for t in self.transactions if t.creates and t.target == address), None)
+
+    def code_of(self, address: str) -> bytes:
+        """A contract's code; for a run folder, with the constructor that deployed it."""
+        if self.node:
+            return from_hex(self.node.request("eth_getCode", address, "latest"))
+        creation = self.creation_of(address)
+        return creation.calldata if creation else b""
+
     def logs(self) -> Iterator[Log]:
-        return (log for record in self.records for log in record.logs)
+        return (log for transaction in self.transactions for log in transaction.logs)
 
 
-class Follower:
+class ChainReader:
     """Reads the transactions that made the federation's events, and no others."""
 
     def __init__(self, contract: FederationContract) -> None:
-        self._node, registry = contract.node, contract.registry
-        self._addresses = [contract.address, registry.address, registry.watermarks()]
+        self._node, roster = contract.node, contract.registry
+        self._addresses = [contract.address, roster.address, roster.watermarks()]
         self._contracts = _names(*map(to_hex, self._addresses))
-        self._next = self._first = registry.first_block()
-        self._known: dict[tuple[str, str], Record] = {}
+        self._next = self._first = roster.first_block()
+        self._known: dict[tuple[str, str], Transaction] = {}
 
     def read(self) -> Ledger:
         head = int(self._node.request("eth_blockNumber"), 16)
         start = max(min(self._next, head) - _UNSETTLED_BLOCKS, self._first)
-        known = {key: record for key, record in self._known.items() if record.block < start}
+        known = {
+            key: transaction
+            for key, transaction in self._known.items()
+            if transaction.block < start
+        }
         for log in self._node.logs(self._addresses, [], start, head):
             if (key := (log["blockHash"], log["transactionHash"])) not in known:
                 known[key] = self._known.get(key) or self._fetch(*key)
         self._known, self._next = known, head + 1
         federation = to_hex(self._addresses[0])
-        return Ledger(self._node.chain_id, federation, self._contracts, list(known.values()))
+        return Ledger(
+            self._node.chain_id, federation, self._contracts, list(known.values()), self._node
+        )
 
-    def _fetch(self, block_hash: str, hash_: str) -> Record:
+    def _fetch(self, block_hash: str, hash_: str) -> Transaction:
         receipt = self._node.request("eth_getTransactionReceipt", hash_)
         transaction = self._node.request("eth_getTransactionByHash", hash_)
         if not receipt or not transaction or receipt["blockHash"] != block_hash:
             raise ChainError(f"the node has lost the transaction {hash_}: try again")
         entry = entry_of(self._node, receipt) | {"input": transaction["input"]}
-        return Record(entry, self._contracts)
+        return Transaction(entry, self._contracts)
 
 
 def _names(*addresses: str) -> dict[str, str]:
     return dict(zip(map(str.lower, addresses), ("Federation", "Roster", "Watermarks"), strict=True))
+
+
+def _decode(contract: str, log: Mapping[str, Any], transaction: str) -> Event:
+    try:
+        return artifact(contract).decode_log({**log, "transactionHash": transaction})
+    except (DecodingError, ValueError, LookupError) as error:
+        raise InputError(f"an event of {transaction} is malformed: {error}") from None

@@ -14,7 +14,7 @@ from eth_utils.address import to_checksum_address
 from fl_chain.chain.node import to_hex
 from fl_chain.explorer import views
 from fl_chain.explorer.history import History
-from fl_chain.explorer.ledger import Record
+from fl_chain.explorer.ledger import Transaction
 from fl_chain.protocol.encoding import ONE
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -47,7 +47,7 @@ class Moved(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class Pages:
     """`names` are people's for accounts. `scores` are the run's own, by round, and `note` says how
     far the history has been checked."""
 
@@ -63,12 +63,12 @@ class Site:
         roles = {self.history.rule_address: "the rule", **self.history.ledger.contracts}
         for log in self.history.ledger.logs():
             if log.name == "OwnershipTransferred":
-                roles["0x" + log.fields["topics"][2][-40:]] = "owner"
+                roles[log.args["newOwner"]] = "owner"
         for past in self.history.rounds.values():
-            roster = past.roster
-            roles |= {to_hex(edge.account): f"edge {k}" for k, edge in enumerate(roster.edges)}
+            seating = past.seating
+            roles |= {to_hex(edge.account): f"edge {k}" for k, edge in enumerate(seating.edges)}
             roles |= {
-                to_hex(a): f"client {i}" for i, a in zip(roster.ids, roster.clients, strict=True)
+                to_hex(a): f"client {i}" for i, a in zip(seating.ids, seating.clients, strict=True)
             }
         return roles
 
@@ -77,7 +77,7 @@ class Site:
         return f"{name} ({role})" if name and role else name or role or f"{address[:10]}…"
 
     def render(self, template: str, **values: Any) -> str:
-        return _environment.get_template(f"{template}.html").render(site=self, **values)
+        return _environment.get_template(f"{template}.html").render(pages=self, **values)
 
     def overview(self, page: int) -> str:
         everything = list(self.history.rounds.values())
@@ -87,7 +87,7 @@ class Site:
         accounts = {
             id_: to_hex(account)
             for past in rounds
-            for id_, account in zip(past.roster.ids, past.roster.clients, strict=True)
+            for id_, account in zip(past.seating.ids, past.seating.clients, strict=True)
         }
         first = [suspect["id"] for suspect in suspects if suspect["id"] in accounts]
         shown = sorted(islice(dict.fromkeys([*first, *sorted(accounts)]), _ROWS))
@@ -110,41 +110,47 @@ class Site:
         return self.render("round", past=past)
 
     def transaction(self, hash_: str) -> str:
-        for record in self.history.ledger.records:
-            if record.hash == hash_.lower():
-                logs = (log for log in record.logs if log.contract == "Federation")
+        for transaction in self.history.ledger.transactions:
+            if transaction.hash == hash_.lower():
+                logs = (log for log in transaction.logs if log.contract == "Federation")
                 rounds = self.history.rounds
                 past = next((rounds[log.subject] for log in logs if log.subject in rounds), None)
-                return self.render("transaction", record=record, past=past)
+                return self.render("transaction", transaction=transaction, past=past)
         raise Missing(f"The federation has no transaction {hash_}.")
 
     def blocks(self, page: int) -> str:
-        grouped = groupby(reversed(self.history.ledger.records), lambda record: record.block)
-        return self._paged("blocks", [list(records) for _, records in grouped], page)
+        grouped = groupby(
+            reversed(self.history.ledger.transactions), lambda transaction: transaction.block
+        )
+        return self._paged("blocks", [list(transactions) for _, transactions in grouped], page)
 
     def block(self, number: str, page: int) -> str:
-        records = [r for r in self.history.ledger.records if r.block == _number(number)]
-        if not records:
+        transactions = [t for t in self.history.ledger.transactions if t.block == _number(number)]
+        if not transactions:
             raise Missing(f"Block {number} has no transaction of the federation.")
-        return self._listing(f"Block {_number(number)}", records, page)
+        return self._listing(f"Block {_number(number)}", transactions, page)
 
     def transactions(self, page: int) -> str:
-        return self._listing("Transactions", self.history.ledger.records[::-1], page)
+        return self._listing("Transactions", self.history.ledger.transactions[::-1], page)
 
     def address(self, address: str, page: int) -> str:
         address = address.lower()
-        records = [r for r in self.history.ledger.records if address in (r.sender, r.target)]
+        transactions = [
+            t for t in self.history.ledger.transactions if address in (t.sender, t.target)
+        ]
         parts = []
         for past in reversed(self.history.rounds.values()):
-            for id_, account in zip(past.roster.ids, past.roster.clients, strict=True):
+            for id_, account in zip(past.seating.ids, past.seating.clients, strict=True):
                 if to_hex(account) == address:
                     parts.append((past, id_, views.cells(past)[id_]))
-        if not records and address not in self.roles:
+        if not transactions and address not in self.roles:
             raise Missing(f"The federation does not know the address {address}.")
-        return self._listing(self.label(address), records[::-1], page, address=address, parts=parts)
+        return self._listing(
+            self.label(address), transactions[::-1], page, address=address, parts=parts
+        )
 
     def search(self, query: str, page: int) -> str:
-        text, records = query.strip().lower(), self.history.ledger.records
+        text, transactions = query.strip().lower(), self.history.ledger.transactions
         digits = "0x" + text.removeprefix("0x")
         kind, _, number = text.rpartition(" ")
         if number.isdecimal() and kind in ("round", "block", ""):
@@ -157,22 +163,24 @@ class Site:
             for past in self.history.rounds.values():
                 if to_hex(past.model_hash or b"").startswith(digits):
                     raise Moved(f"/round/{past.number}")
-            for record in records:
-                if record.hash.startswith(digits):
-                    raise Moved(f"/tx/{record.hash}")
+            for transaction in transactions:
+                if transaction.hash.startswith(digits):
+                    raise Moved(f"/tx/{transaction.hash}")
         found = [
-            record
-            for record in reversed(records)
+            transaction
+            for transaction in reversed(transactions)
             if any(
                 text in name.lower()
-                for name in (*(log.name for log in record.logs), record.function)
+                for name in (*(log.name for log in transaction.logs), transaction.function)
             )
         ]
         return self._listing(f"Calls and events like “{query}”", found, page, query=query)
 
-    def _listing(self, heading: str, records: Sequence[Record], page: int, **more: Any) -> str:
+    def _listing(
+        self, heading: str, transactions: Sequence[Transaction], page: int, **more: Any
+    ) -> str:
         values = {"address": None, "parts": [], "query": ""} | more
-        return self._paged("listing", records, page, heading=heading, **values)
+        return self._paged("listing", transactions, page, heading=heading, **values)
 
     def _paged(self, template: str, items: Sequence[Any], page: int, **values: Any) -> str:
         shown, has_more = items[(page - 1) * _LISTED : page * _LISTED], len(items) > page * _LISTED

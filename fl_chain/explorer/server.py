@@ -13,8 +13,8 @@ from fl_chain.chain.archive import restore_chain
 from fl_chain.chain.contract import FederationContract
 from fl_chain.errors import ChainError, FlChainError, SetupError
 from fl_chain.explorer.history import History
-from fl_chain.explorer.ledger import Follower, Ledger
-from fl_chain.explorer.pages import TEMPLATES, Missing, Moved, Site
+from fl_chain.explorer.ledger import ChainReader, Ledger
+from fl_chain.explorer.pages import TEMPLATES, Missing, Moved, Pages
 from fl_chain.explorer.sourcify import metadata_files
 from fl_chain.network.loop import BackgroundLoop
 from fl_chain.runs import read_summary
@@ -29,8 +29,8 @@ Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 
 class Explorer:
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, pages: Pages) -> None:
+        self.pages = pages
 
     @contextmanager
     def serving(self, port: int | None) -> Iterator[str]:
@@ -46,18 +46,18 @@ class Explorer:
             loop.close()
 
     async def _start(self, ports: list[int]) -> web.AppRunner:
-        pages: dict[str, Callable[[Site, Mapping[str, str], int], str]] = {
-            "/": lambda site, _, page: site.overview(page),
-            "/round/{key}": lambda site, given, _: site.round(given["key"]),
-            "/tx/{key}": lambda site, given, _: site.transaction(given["key"]),
-            "/transactions": lambda site, _, page: site.transactions(page),
-            "/blocks": lambda site, _, page: site.blocks(page),
-            "/block/{key}": lambda site, given, page: site.block(given["key"], page),
-            "/address/{key}": lambda site, given, page: site.address(given["key"], page),
-            "/search": lambda site, given, page: site.search(given.get("q", ""), page),
+        routes: dict[str, Callable[[Pages, Mapping[str, str], int], str]] = {
+            "/": lambda pages, _, page: pages.overview(page),
+            "/round/{key}": lambda pages, given, _: pages.round(given["key"]),
+            "/tx/{key}": lambda pages, given, _: pages.transaction(given["key"]),
+            "/transactions": lambda pages, _, page: pages.transactions(page),
+            "/blocks": lambda pages, _, page: pages.blocks(page),
+            "/block/{key}": lambda pages, given, page: pages.block(given["key"], page),
+            "/address/{key}": lambda pages, given, page: pages.address(given["key"], page),
+            "/search": lambda pages, given, page: pages.search(given.get("q", ""), page),
         }
         app = web.Application()
-        app.add_routes(web.get(path, self._page(render)) for path, render in pages.items())
+        app.add_routes(web.get(path, self._page(render)) for path, render in routes.items())
         app.add_routes(
             [web.get("/style.css", _style), web.get("/sourcify/{path:.*}", self._metadata)]
         )
@@ -72,19 +72,19 @@ class Explorer:
                 return runner
         raise SetupError(f"cannot listen on port {port}: {failure}")
 
-    def _page(self, render: Callable[[Site, Mapping[str, str], int], str]) -> Handler:
+    def _page(self, render: Callable[[Pages, Mapping[str, str], int], str]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
             # Another site's name that resolves to loopback must not read a consortium's pages.
             if request.url.host not in ("127.0.0.1", "localhost"):
                 raise web.HTTPForbidden(text="the explorer answers only at 127.0.0.1")
-            site, page, status = self.site, request.query.get("page", ""), 200
+            pages, page, status = self.pages, request.query.get("page", ""), 200
             try:
                 number = max(int(page), 1) if page.isdecimal() and len(page) < 10 else 1
-                html = render(site, {**request.query, **request.match_info}, number)
+                html = render(pages, {**request.query, **request.match_info}, number)
             except Moved as moved:
                 raise web.HTTPFound(str(moved)) from None
             except (Missing, FlChainError) as error:
-                html, status = site.render("missing", message=str(error)), 404
+                html, status = pages.render("missing", message=str(error)), 404
             return web.Response(
                 text=html, status=status, content_type="text/html", headers=_HEADERS
             )
@@ -92,7 +92,7 @@ class Explorer:
         return handle
 
     async def _metadata(self, request: web.Request) -> web.Response:
-        path = metadata_files(self.site.history).get(request.match_info["path"])
+        path = metadata_files(self.pages.history).get(request.match_info["path"])
         shared = {"Access-Control-Allow-Origin": "*"}
         return web.Response(
             body=path and path.read_bytes(), status=200 if path else 404, headers=shared
@@ -116,7 +116,7 @@ class FolderExplorer(Explorer):
         name = "r2" if any(entry.get("r2") is not None for entry in rounds) else "accuracy"
         scores = {e["round"]: e[name] for e in rounds if isinstance(e.get(name), float)}
         title = folder.resolve().name
-        super().__init__(Site(history, title, lambda: self._note, scores=scores, score_name=name))
+        super().__init__(Pages(history, title, lambda: self._note, scores=scores, score_name=name))
 
     def keep_up(self) -> None:
         with ExitStack() as stack:
@@ -131,10 +131,10 @@ class FolderExplorer(Explorer):
 
 class LiveExplorer(Explorer):
     def __init__(self, contract: FederationContract, names: Mapping[str, str]) -> None:
-        self._follower, self._note = Follower(contract), "Following the chain: reload for news."
-        history = History(self._follower.read())
+        self._reader, self._note = ChainReader(contract), "Following the chain: reload for news."
+        history = History(self._reader.read())
         super().__init__(
-            Site(history, f"chain {contract.node.chain_id}", lambda: self._note, names)
+            Pages(history, f"chain {contract.node.chain_id}", lambda: self._note, names)
         )
 
     def keep_up(self) -> None:
@@ -142,8 +142,9 @@ class LiveExplorer(Explorer):
         while True:
             time.sleep(_POLL_SECONDS)
             try:
-                if (ledger := self._follower.read()).records != self.site.history.ledger.records:
-                    self.site = replace(self.site, history=History(ledger))
+                ledger = self._reader.read()
+                if ledger.transactions != self.pages.history.ledger.transactions:
+                    self.pages = replace(self.pages, history=History(ledger))
                 self._note = following
             except ChainError as outage:
                 self._note = f"These pages may be behind: {outage}"

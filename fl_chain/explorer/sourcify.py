@@ -6,30 +6,32 @@ from pathlib import Path
 from eth_utils.address import to_checksum_address
 
 from fl_chain.assets import npm_modules
-from fl_chain.chain.abi import SHIPPED
+from fl_chain.chain.releases import claimed_release
 from fl_chain.explorer.history import History
 from fl_chain.protocol.rules import RULES
 
 
 def metadata_files(history: History) -> dict[str, Path]:
-    """The compiler's metadata of each contract, by its path in a Sourcify repository."""
+    """The compiler's metadata of each contract, by its path in a Sourcify repository. Code that
+    no release of fl-chain has is left out."""
     contracts = dict(history.ledger.contracts)
     if history.rule in RULES:
         contracts[history.rule_address] = RULES[history.rule].contract
-    root = f"contracts/full_match/{history.ledger.chain_id}"
-    return {
-        f"{root}/{to_checksum_address(address)}/metadata.json": SHIPPED / f"{name}.metadata.json"
-        for address, name in contracts.items()
-    }
+    root, files = f"contracts/full_match/{history.ledger.chain_id}", {}
+    for address, name in contracts.items():
+        if release := claimed_release(name, history.ledger.code_of(address)):
+            place = f"{root}/{to_checksum_address(address)}/metadata.json"
+            files[place] = release / f"{name}.metadata.json"
+    return files
 
 
 def export(history: History, out: Path) -> list[Path]:
-    """Gives the folder of each contract."""
-    own = json.loads((SHIPPED / "sources.json").read_bytes())
+    """Writes each contract's metadata, sources and compiler input, and gives its folder."""
     modules = npm_modules("openzeppelin", "OpenZeppelin's sources")
     folders = []
     for place, path in metadata_files(history).items():
         metadata, folder = json.loads(path.read_bytes()), (out / place).parent
+        own = json.loads(path.with_name("sources.json").read_bytes())
         sources = {
             name: own.get(name) or (modules / name.removeprefix("node_modules/")).read_text("utf-8")
             for name in metadata["sources"]

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from fl_chain.chain.node import to_hex
+from fl_chain.chain.outcomes import ClientOutcome, Outcome
 from fl_chain.explorer.history import Round
-from fl_chain.explorer.ledger import Record
-from fl_chain.explorer.round_audit import RoundAudit
+from fl_chain.explorer.ledger import Transaction
 from fl_chain.protocol.encoding import ONE, UNIT
+from fl_chain.protocol.parameters import ClientId, Seat
+from fl_chain.protocol.reconstruction import agreements
 
 SHADES = 8
 _PHASES = {
@@ -36,39 +38,40 @@ class Cell:
     text: str
 
 
-def cells(past: Round) -> dict[int, Cell]:
-    """By client id."""
-    log, shares, found = past.verdict, past.shares(), {}
-    cohort, flagged, rejected = set(log.cohort), log.flagged, log.rejected
-    for seat, id_ in enumerate(past.roster.ids):
-        if seat in rejected:
-            found[id_] = Cell("rejected", f"rejected: {rejected[seat]}")
-        elif seat in flagged:
-            found[id_] = Cell("flagged", f"flagged, score {flagged[seat]:.1f}")
-        elif seat not in cohort and log.args("RoundSealed"):
-            found[id_] = Cell("absent", "absent")
-        elif shares is None:
-            found[id_] = Cell("open", "no weight was fixed")
-        else:  # the darkest is half again an equal share
-            shade = min(int(shares[seat] * len(cohort) / 1.5 * SHADES), SHADES - 1)
-            found[id_] = Cell(f"w{shade}", f"weight {shares[seat]:.2%}")
-    return found
+def cells(past: Round) -> dict[ClientId, Cell]:
+    """Each invited client's cell in the grid of clients and rounds."""
+    cohort = len(past.brief.cohort)
+    return {client.id: _cell(client, cohort) for client in past.outcomes}
+
+
+def _cell(client: ClientOutcome, cohort: int) -> Cell:
+    match client.outcome:
+        case Outcome.REJECTED:
+            return Cell("rejected", f"rejected: {client.rejection}")
+        case Outcome.FLAGGED:
+            return Cell("flagged", f"flagged, score {client.score:.1f}")
+        case Outcome.ABSENT:
+            return Cell("absent", "absent")
+    if (fraction := client.weight_fraction) is None:
+        return Cell("open", "no weight was fixed")
+    shade = min(int(fraction * cohort / 1.5 * SHADES), SHADES - 1)  # darkest at 1.5 × an equal part
+    return Cell(f"w{shade}", f"weight {fraction:.2%}")
 
 
 def suspects(rounds: list[Round]) -> Iterator[dict[str, Any]]:
     """Flagged and rejected clients, the most often first, each with its latest such round."""
-    counts, seated, latest = Counter[int](), Counter[int](), {}
+    counts, seated, latest = Counter[ClientId](), Counter[ClientId](), {}
     for past in rounds:
-        seated.update(past.roster.ids)
+        seated.update(past.seating.ids)
         for log in past.find("ClientFlagged", "ClientRejected"):
-            counts[id_ := past.roster.ids[log.args["client"]]] += 1
+            counts[id_ := past.seating.id_of(log.args["client"])] += 1
             latest[id_] = past, log
     for id_, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
         past, log = latest[id_]
         yield {"id": id_, "count": count, "of": seated[id_], "past": past, "log": log}
 
 
-def reason(past: Round, seat: int) -> str:
+def reason(past: Round, seat: Seat) -> str:
     """The rule gives only a score, so this says in which of its inputs the client stands out."""
     log = past.log
     if seat in log.rejected:
@@ -81,7 +84,7 @@ def reason(past: Round, seat: int) -> str:
     norms = np.array([log.norms[s] for s in seats], float)
     np.fill_diagonal(cosines, -1)
     nearest = cosines.max(axis=1)
-    usual, twin = np.median(agreement), past.roster.ids[seats[cosines[own].argmax()]]
+    usual, closest = np.median(agreement), past.seating.id_of(seats[cosines[own].argmax()])
     verb = "points against the others" if agreement[own] < 0 < usual else "agrees less than others"
     candidates = [
         (
@@ -94,7 +97,7 @@ def reason(past: Round, seat: int) -> str:
         ),
         (
             _deviations(nearest)[own],
-            f"is nearly a copy of client {twin} (cosine {nearest[own]:.2f})"
+            f"is nearly a copy of client {closest} (cosine {nearest[own]:.2f})"
             * bool(nearest[own] > 0.9),
         ),
     ]
@@ -104,20 +107,27 @@ def reason(past: Round, seat: int) -> str:
     )
 
 
-def phases(past: Round) -> dict[str, list[Record]]:
-    found = {name: [log.record for log in past.find(*events)] for name, events in _PHASES.items()}
-    return {name: list(dict.fromkeys(records)) for name, records in found.items() if records}
+def phases(past: Round) -> dict[str, list[Transaction]]:
+    found = {
+        name: [log.transaction for log in past.find(*events)] for name, events in _PHASES.items()
+    }
+    return {
+        name: list(dict.fromkeys(transactions))
+        for name, transactions in found.items()
+        if transactions
+    }
 
 
 def edge_rows(past: Round) -> Iterator[dict[str, Any]]:
-    check = RoundAudit(past, "")
-    list(check.distances())
+    """The rows of a round's table of edges."""
+    agreed_chunks = agreements(past.log.posts, past.seating.thresholds)
+    liars = {edge for agreement in agreed_chunks for edge in agreement.liars()}
     posts, votes, named = (
         {log.args["edge"]: log for log in past.find(name)}
         for name in ("SharesPosted", "ModelVoted", "EdgeNamed")
     )
-    for edge, keys in enumerate(past.roster.edges):
-        agreed = edge not in check.liars if past.is_measured else None
+    for edge, keys in enumerate(past.seating.edges):
+        agreed = edge not in liars if past.is_measured else None
         yield {
             "edge": edge,
             "account": to_hex(keys.account),
@@ -129,19 +139,19 @@ def edge_rows(past: Round) -> Iterator[dict[str, Any]]:
 
 
 def client_rows(past: Round) -> Iterator[dict[str, Any]]:
-    log, shares, states = past.log, past.shares(), cells(past)
-    marks = {m.args["client"]: m for m in past.find("ClientFlagged", "ClientRejected")}
-    norms, scores = log.norms, log.flagged
-    for seat, id_ in enumerate(past.roster.ids):
+    """The rows of a round's table of clients."""
+    states, norms = cells(past), past.log.norms
+    events = {log.args["client"]: log for log in past.find("ClientFlagged", "ClientRejected")}
+    for client in past.outcomes:
         yield {
-            "id": id_,
-            "account": to_hex(past.roster.clients[seat]),
-            "norm": norms[seat] / ONE if seat in norms else None,
-            "share": shares[seat] if shares else None,
-            "score": scores.get(seat),
-            "cell": states[id_],
-            "mark": marks.get(seat),
-            "reason": reason(past, seat) if seat in marks else "",
+            "id": client.id,
+            "account": to_hex(client.account),
+            "norm": norms[client.seat] / ONE if client.seat in norms else None,
+            "weight": client.weight_fraction,
+            "score": client.score,
+            "cell": states[client.id],
+            "event": events.get(client.seat),
+            "reason": reason(past, client.seat) if client.seat in events else "",
         }
 
 
@@ -149,7 +159,7 @@ def heat_map(past: Round) -> Mapping[str, Any] | None:
     """Shaded on a log scale, so that one far outlier does not wash out the rest."""
     if not past.is_measured:
         return None
-    distances = past.log.distances(len(past.roster.clients))
+    distances = past.log.distances(len(past.seating.clients))
     known = distances[np.isfinite(distances) & ~np.eye(len(distances), dtype=bool)]
     if not known.size:
         return None

@@ -1,4 +1,6 @@
-"""A contract's rule without shares or a chain: the same integers, so the same model."""
+"""Runs a contract's rule without shares or a chain, on the same integers, to the same model."""
+
+from contextlib import suppress
 
 import numpy as np
 
@@ -6,40 +8,36 @@ from fl_chain.errors import RoundFailed, UnusableUpdate
 from fl_chain.lab.defence import Aggregate, Context
 from fl_chain.protocol.encoding import Floats, encode
 from fl_chain.protocol.measurements import Measurements
-from fl_chain.protocol.rules import Rule, crowd_floor, filtering, scale
-from fl_chain.protocol.verdict import Cohort
+from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.rules import Rule
+from fl_chain.protocol.weighing import weigh
 
 
 def aggregate(rule: Rule, updates: Floats, context: Context) -> Aggregate:
-    hostile, directions = context.hostile, np.empty_like(updates)
-    present: list[int] = []
-    norms = []
-    for client, update in enumerate(updates):
-        try:
+    """Weighs and sums the rows of `updates` exactly as a private round under `rule` would."""
+    directions, norms = np.empty_like(updates), dict[Seat, int]()
+    for seat, update in enumerate(updates):
+        with suppress(UnusableUpdate):
             encoded = encode(update)
-        except UnusableUpdate:
-            continue
-        directions[len(present)] = encoded.direction
-        present.append(client)
-        norms.append(encoded.norm)
-    count = len(present)
-    if count < rule.min_clients(hostile):
+            directions[len(norms)] = encoded.direction
+            norms[Seat(seat)] = encoded.norm
+    cohort, directions = list(norms), directions[: len(norms)]
+    if len(cohort) < rule.min_clients(context.hostile):
         raise RoundFailed("too few clients took part")
 
+    sizes = [1] * len(updates)
+    weighing = weigh(rule, context.hostile, sizes, norms, cohort, _measure(directions))
+    if (weights := weighing.weights) is None:
+        raise RoundFailed(weighing.failure)
+    total = np.array([weights.integers[seat] for seat in cohort], np.float64) @ directions
+    fractions = np.array(weights.fractions)
+    return Aggregate(total * weights.scale, sorted(weighing.flags), fractions, weighing.filtering)
+
+
+def _measure(directions: Floats) -> Measurements:
     # float64 is exact here: no sum of products of two directions reaches 2^47.
-    directions = directions[:count]
     gram = (directions @ directions.T).astype(np.int64)
     squares = gram.diagonal()
     distances = (squares[:, None] + squares - 2 * gram).astype(np.uint64)
-    measured = Measurements(squares.astype(np.uint64), np.zeros((count, 2), np.uint64), distances)
-    verdict = rule.twin(Cohort(hostile, norms, [1] * count, measured))
-    floored = crowd_floor(verdict.weights, hostile)
-    if floored is None:
-        raise RoundFailed("too few clients have weight to hide one another")
-
-    weights = floored[0]
-    shares = np.zeros(len(updates))
-    shares[present] = np.array(weights) / sum(weights)
-    update = np.array(weights, np.float64) @ directions * scale(verdict.step, weights)
-    flagged = sorted(present[position] for position in verdict.flags)
-    return Aggregate(update, flagged, shares, filtering(count, hostile))
+    validity = np.zeros((len(directions), 2), np.uint64)
+    return Measurements(squares.astype(np.uint64), validity, distances)

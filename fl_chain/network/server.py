@@ -16,11 +16,11 @@ from aiohttp import web
 from fl_chain.errors import ChainError, Refusal, SetupError
 from fl_chain.files import FileBlob
 from fl_chain.network import wire
+from fl_chain.network.authentication import SCHEME, Authenticator, Credentials, Unauthenticated
 from fl_chain.network.loop import BackgroundLoop
-from fl_chain.network.parcels import Parcels
-from fl_chain.network.passes import SCHEME, Doorkeeper, Pass, Unauthenticated
+from fl_chain.network.transfers import Transfers
 from fl_chain.node import transport as requests
-from fl_chain.node.desk import Desk
+from fl_chain.node.handler import RequestHandler
 from fl_chain.protocol.identity import domain_separator
 from fl_chain.protocol.parameters import Address
 from fl_chain.sharing.blobs import Blob, Tail, pieces
@@ -46,11 +46,12 @@ class Monitor(Protocol):
 
 
 class EdgeServer:
-    def __init__(self, desk: Desk, monitor: Monitor, spool: Path) -> None:
-        self._desk, self._monitor, self._parcels = desk, monitor, Parcels(spool)
-        roster = desk.status.roster
-        audience = domain_separator(roster.chain_id, roster.contract) + desk.identity.address
-        self._doorkeeper = Doorkeeper(audience, desk.knows)
+    def __init__(self, handler: RequestHandler, monitor: Monitor, spool: Path) -> None:
+        self._handler, self._state = handler, handler.state
+        self._monitor, self._transfers = monitor, Transfers(spool)
+        seating, account = self._state.status.seating, self._state.identity.address
+        audience = domain_separator(seating.chain_id, seating.contract) + account
+        self._authenticator = Authenticator(audience, self._state.is_member)
         # A client's request waits on peers, whose own clients wait on this edge: one pool for
         # both could fill up with requests that wait for each other.
         self._for_clients, self._for_others = ThreadPoolExecutor(16), ThreadPoolExecutor(8)
@@ -102,7 +103,7 @@ class EdgeServer:
         await runner.cleanup()
 
     async def _sweep(self, runner: web.AppRunner) -> None:
-        """Closes connections that are held open for nothing, and drops old rounds' parcels."""
+        """Closes connections that are held open for nothing, and drops old rounds' transfers."""
         assert runner.server is not None
         while True:
             now = time.monotonic()
@@ -113,7 +114,7 @@ class EdgeServer:
                 stale = now - self._idle_since[connection] > IDLE_SECONDS
                 if (stale or place >= _IDLE_CONNECTIONS) and connection.transport:
                     connection.transport.abort()
-            self._parcels.turn_to(self._desk.status.round)
+            self._transfers.turn_to(self._state.status.round)
             await asyncio.sleep(0.25)
 
     async def _health(self, _: web.Request) -> web.Response:
@@ -125,18 +126,22 @@ class EdgeServer:
         return web.Response(body=self._monitor.metrics(), headers=kind)
 
     async def _session(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._doorkeeper.session())
+        return web.Response(body=self._authenticator.session())
 
     def _guarded(
-        self, name: str, handler: Callable[[web.Request, Pass], Awaitable[web.StreamResponse]]
+        self,
+        name: str,
+        handler: Callable[[web.Request, Credentials], Awaitable[web.StreamResponse]],
     ) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
             trouble: Exception | None = None
             try:
                 header = request.headers.get("Authorization", "")
-                admitted = self._doorkeeper.admit(header, f"{request.method} {request.raw_path}")
-                with self._counted(request, admitted.caller):
-                    response = await handler(request, admitted)
+                credentials = self._authenticator.authenticate(
+                    header, f"{request.method} {request.raw_path}"
+                )
+                with self._counted(request, credentials.caller):
+                    response = await handler(request, credentials)
             except web.HTTPException as refusal:
                 response = _refusal(refusal.status, refusal.text)
             except Unauthenticated as refusal:
@@ -162,7 +167,7 @@ class EdgeServer:
 
     @contextmanager
     def _counted(self, request: web.Request, caller: Address) -> Iterator[None]:
-        is_edge = self._desk.status.roster.edge_of(caller) is not None
+        is_edge = self._state.status.seating.edge_of(caller) is not None
         if self._under_way[caller] >= (
             _AT_ONCE_FROM_AN_EDGE if is_edge else _AT_ONCE_FROM_A_CLIENT
         ):
@@ -176,51 +181,51 @@ class EdgeServer:
             self._under_way -= Counter([caller])
             self._busy.discard(connection)
 
-    async def _answer(self, request: web.Request, admitted: Pass) -> web.StreamResponse:
-        name, caller = request.path.removeprefix("/v1/"), admitted.caller
+    async def _answer(self, request: web.Request, credentials: Credentials) -> web.StreamResponse:
+        name, caller = request.path.removeprefix("/v1/"), credentials.caller
         length = _length(request, wire.body_limit(name))
         async with asyncio.timeout(IDLE_SECONDS):
             body = await request.content.readexactly(length)
-        admitted.check(body)
+        credentials.check(body)
         message = wire.decode_request(name, body)
         pool = self._for_clients if isinstance(message, requests.Submit) else self._for_others
         run = asyncio.get_running_loop().run_in_executor
 
-        _, head, bulk = wire.encode_request(message)
-        size = await run(self._for_others, self._desk.awaits, caller, message)
-        if size and not len(bulk):
-            self._parcels.turn_to(self._desk.status.round)
-            slot = message.upload.client if hasattr(message, "upload") else -1
-            parcel = self._parcels.expect(caller, slot, head, size)
-            if parcel.held < size:
-                state = {"ticket": parcel.ticket, "from": parcel.held, "size": size}
+        _, head, payload = wire.encode_request(message)
+        size = await run(self._for_others, self._handler.expected_bytes, caller, message)
+        if size and not len(payload):
+            self._transfers.turn_to(self._state.status.round)
+            slot = message.upload.seat if hasattr(message, "upload") else -1
+            transfer = self._transfers.expect(caller, slot, head, size)
+            if transfer.held < size:
+                state = {"ticket": transfer.ticket, "from": transfer.held, "size": size}
                 return web.json_response(state, status=202)
-            message = wire.with_bulk(message, FileBlob(parcel.path))
-            self._parcels.drop(caller, parcel)
-        answer = await run(pool, self._desk.handle, caller, message)
+            message = wire.with_payload(message, FileBlob(transfer.path))
+            self._transfers.drop(caller, transfer)
+        answer = await run(pool, self._handler.handle, caller, message)
         return await _send(request, wire.encode_answer(message, answer))
 
-    async def _receive(self, request: web.Request, admitted: Pass) -> web.StreamResponse:
-        parcel = self._parcels.find(admitted.caller, request.match_info["ticket"])
-        if parcel is None:
+    async def _receive(self, request: web.Request, credentials: Credentials) -> web.StreamResponse:
+        transfer = self._transfers.find(credentials.caller, request.match_info["ticket"])
+        if transfer is None:
             raise Refusal("this edge expects no such parcel")
-        if parcel.writer:  # on a connection that broke without a word
-            parcel.writer.cancel()
-        if _start(request) != parcel.held:
-            raise web.HTTPConflict(text=f"the parcel goes on from byte {parcel.held}")
-        _length(request, parcel.size - parcel.held)
-        parcel.writer = asyncio.current_task()
+        if transfer.writer:  # on a connection that broke without a word
+            transfer.writer.cancel()
+        if _start(request) != transfer.held:
+            raise web.HTTPConflict(text=f"the transfer goes on from byte {transfer.held}")
+        _length(request, transfer.size - transfer.held)
+        transfer.writer = asyncio.current_task()
         try:
             # Unbuffered: a writer that is cancelled must add nothing later.
-            with parcel.path.open("ab", buffering=0) as file:
+            with transfer.path.open("ab", buffering=0) as file:
                 while piece := await asyncio.wait_for(request.content.readany(), IDLE_SECONDS):
-                    if parcel.writer is not asyncio.current_task():
+                    if transfer.writer is not asyncio.current_task():
                         raise ConnectionError
                     while piece:
                         piece = piece[file.write(piece) :]
         finally:
-            if parcel.writer is asyncio.current_task():
-                parcel.writer = None
+            if transfer.writer is asyncio.current_task():
+                transfer.writer = None
         return web.Response(status=204)
 
 

@@ -1,4 +1,4 @@
-"""A request as a name, a small head and perhaps a large bulk; an answer as bytes."""
+"""A request as a name, a small head and perhaps a large payload; an answer as bytes."""
 
 from dataclasses import astuple, fields, replace
 from functools import cache
@@ -29,7 +29,7 @@ _JSON = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
 
 
 def body_limit(name: str) -> int:
-    """A bulk that fits may follow its head in the same body."""
+    """A payload that fits may follow its head in the same body."""
     return MAX_HEAD_BYTES if name in ("put-model", "submit", "relay") else SMALL_BYTES
 
 
@@ -61,11 +61,11 @@ def decode_request(name: str, body: bytes) -> Request[Any]:
     return request
 
 
-def with_bulk(request: Request[Any], bulk: Blob) -> Request[Any]:
+def with_payload(request: Request[Any], payload: Blob) -> Request[Any]:
     if isinstance(request, requests.Submit | requests.Relay):
-        return replace(request, upload=replace(request.upload, masked_vector=bulk))
+        return replace(request, upload=replace(request.upload, masked_vector=payload))
     assert isinstance(request, requests.PutModel)
-    return replace(request, data=bulk)
+    return replace(request, data=payload)
 
 
 def encode_answer(request: Request[Any], answer: Any) -> list[Blob]:
@@ -73,7 +73,7 @@ def encode_answer(request: Request[Any], answer: Any) -> list[Blob]:
         case requests.Submit() | requests.Relay():
             return [_adapter("receipts").dump_json(list(map(astuple, answer)))]
         case requests.Offer():
-            return [_adapter("clients").dump_json(answer)]
+            return [_adapter("seats").dump_json(answer)]
         case requests.GetUpload():
             return [answer.head(), answer.masked_vector]
     return [answer or b""]
@@ -84,7 +84,7 @@ def decode_answer(request: Request[Any], data: Blob) -> Any:
         case requests.Submit() | requests.Relay():
             return [Receipt(*receipt) for receipt in _read("receipts", bytes(data[:]))]
         case requests.Offer():
-            return _read("clients", bytes(data[:]))
+            return _read("seats", bytes(data[:]))
         case requests.GetUpload():
             return Upload.decode(data)
         case requests.PutModel():
@@ -101,6 +101,6 @@ def _read(name: str, data: bytes) -> Any:
 
 @cache
 def _adapter(name: str) -> TypeAdapter[Any]:
-    answers: dict[str, Any] = {"receipts": list[tuple[int, bytes]], "clients": set[int]}
+    answers: dict[str, Any] = {"receipts": list[tuple[int, bytes]], "seats": set[int]}
     shape = answers.get(name) or tuple.__class_getitem__(tuple(f.type for f in fields(KINDS[name])))
     return TypeAdapter(shape, config=_JSON)

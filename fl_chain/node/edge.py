@@ -1,52 +1,59 @@
-"""An edge: takes whatever step the chain's state calls for."""
+"""An edge: follows the chain, and takes whatever step of the protocol is due."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
-from fl_chain.chain.contract import Agreement, FederationContract
+from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, Reverted
-from fl_chain.node.desk import Desk
-from fl_chain.node.journal import Journal
+from fl_chain.node.edge_state import EdgeState
+from fl_chain.node.handler import RequestHandler
 from fl_chain.node.opening import Opening
-from fl_chain.node.referee import Referee
-from fl_chain.node.schedule import InTurn
-from fl_chain.node.shelves import Memory
+from fl_chain.node.scheduler import Scheduler, SequentialScheduler
+from fl_chain.node.storage import Storage
 from fl_chain.node.transport import Transport, fetch_model
-from fl_chain.protocol.identity import Identity, domain_separator, hash_words
+from fl_chain.protocol.crowd_floor import meets_floor
+from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.messages import write_words
-from fl_chain.protocol.rules import meets_floor
-from fl_chain.protocol.shares import Holding, measure, share_of_sum
+from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.reconstruction import Agreement, agreements
+from fl_chain.protocol.sealing import hash_records
+from fl_chain.protocol.shares import measure, share_of_sum
+from fl_chain.protocol.upload import HeldUpload
 
 logger = logging.getLogger(__name__)
 
-_KEPT_MODELS = 4
-_LONGEST_TURN = 30
+_LONGEST_TURN_SECONDS = 30
 
 
-class Edge(Desk):
-    """`confirmations` is how many blocks must follow a seal, or weights, before it acts on them."""
+class Edge:
+    """One edge, made of its `state`, the `handler` that answers requests, and its own steps.
+
+    Call `step` again and again. Each call works from the chain's state alone, so an edge can be
+    restarted at any point. `confirmations` is how many blocks must follow a seal, or weights,
+    before it acts on them; `awaiting_blocks` says that the last call was held up by that.
+    """
 
     def __init__(
         self,
         identity: Identity,
         contract: FederationContract,
         transport: Transport,
-        memory: Memory | None = None,
+        storage: Storage | None = None,
         confirmations: int = 0,
-        schedule: InTurn | None = None,
+        scheduler: Scheduler | None = None,
     ) -> None:
-        super().__init__(identity, contract, transport, memory or Memory())
+        self.identity, self.contract, self.transport = identity, contract, transport
+        self.state = EdgeState(identity, contract, transport, storage or Storage())
+        self.handler = RequestHandler(self.state)
         self.awaiting_blocks = False
-        self._confirmations, self._schedule = confirmations, schedule or InTurn()
-        self._journal = Journal(self.memory.claims)
-        self._referee = Referee(identity, contract)
-        self._checked = (0, b"")
+        self._confirmations, self._scheduler = confirmations, scheduler or SequentialScheduler()
+        self._checked_for_liars = (0, b"")
 
     def step(self) -> bool:
         """Does one thing that is due, if it can. False means that it must wait for others."""
-        status, self.awaiting_blocks = self._look(), False
-        for work in (self._catch_up, self._name_liars, self._play, self._enforce_deadline):
+        status, self.awaiting_blocks = self.state.refresh(), False
+        for work in (self._fetch_model, self._name_liars, self._play, self._enforce_deadline):
             try:
                 if work(status):
                     return True
@@ -55,104 +62,61 @@ class Edge(Desk):
                 logger.info("round %d: %s", status.round, obstacle)
         return False
 
-    def tidy(self) -> None:
+    def prune(self) -> None:
         """Deletes the uploads, and with them the seeds, of all but the last two confirmed rounds;
         and of those too, once the federation has stopped."""
-        status, uploads = self.status, self.memory.uploads
-        if status.round - 1 + 2 * status.finished <= self._journal.horizon:
+        status, horizon = self.state.status, self.state.journal.horizon
+        if _oldest_needed(status) <= horizon:  # which saves asking the chain
             return
-        if (confirmed := self.confirmed(status)) is None:
-            return
-        horizon = confirmed.round - 1 + 2 * confirmed.finished
-        if horizon <= self._journal.horizon:
-            return
-        with self._lock:
-            if self._inbox and self._inbox.invitation.round < horizon:
-                self._inbox = self.opening = self._model = None
-            # Before the note of it: on a full disk, this is what makes room.
-            for key in uploads.listed():
-                if key[0] < horizon:
-                    uploads.drop(key)
-            for key in self.memory.models.listed()[:-_KEPT_MODELS]:
-                if key[1] not in (status.model_hash.hex(), confirmed.model_hash.hex()):
-                    self.memory.models.drop(key)
-            self._journal.forget_before(horizon)
+        if (confirmed := self.confirmed(status)) and _oldest_needed(confirmed) > horizon:
+            self.state.forget_before(_oldest_needed(confirmed), confirmed.model_hash)
 
     def confirmed(self, status: Status) -> Status | None:
+        """The status as of the last block that this edge takes to be final."""
         return self.contract.confirmed(status, self._confirmations)
 
-    def has_turn(self, status: Status, chore: Hashable) -> bool:
-        """Any edge may do a chore, so each waits its turn: otherwise all would pay for it."""
-        wait = self._place(status) * _turn(status)
-        return self._schedule.may_begin((status.round, status.opened_at, chore), wait)
-
-    def _is_needed(self, status: Status, degree: int) -> bool:
-        """degree + 1 + e edges' shares settle a value. The others save the work and the gas, unless
-        one of those is silent or lies."""
-        if self._place(status) <= degree + status.roster.thresholds.faulty:
-            return True
-        duty = (status.round, status.opened_at, status.phase)
-        return self._schedule.must_stand_in(duty, 2 * _turn(status))
-
-    def _place(self, status: Status) -> int:
-        return ((self.index or 0) - status.round + 1) % len(status.roster.edges)
-
-    def _catch_up(self, status: Status) -> bool:
-        if not any(status.model_hash) or self.stored_model(status.model_hash):
-            return False
-        peers = [edge for edge in range(len(status.roster.edges)) if edge != self.index]
-        self.keep_model(fetch_model(self.transport.among(status.roster), peers, status.model_hash))
-        return True
-
-    def _name_liars(self, status: Status) -> bool:
-        """Once a round's posts are final. A liar may open the next round at once to escape that."""
-        number = status.round - (status.phase < Phase.OPENING)
-        checked = (number, status.seal if number == status.round else self._checked[1])
-        if number < 1 or checked == self._checked or self.index is None:
-            return False
-        posted = status if number == status.round else self.contract.past(number)
-        if accusation := self._referee.find_liar(posted):
-            if not self.has_turn(posted, ("name", accusation[1])):
-                return False
-            self.contract.challenge(self.identity, number, *accusation)
-            return True
-        self._checked = checked
-        return False
+    def has_turn(self, status: Status, task: Hashable) -> bool:
+        """Whether to do now a task that any edge may do. They wait in turn, or all would pay."""
+        wait = self._place_in_line(status) * _turn_seconds(status)
+        return self._scheduler.may_begin((status.round, status.opened_at, task), wait)
 
     def _play(self, status: Status) -> bool:
-        if not status.phase.running or self.index is None:
+        if not status.phase.running or self.state.index is None:
             return False
-        inbox = self._inbox_of(status.round)
+        inbox = self.state.inbox_of(status.round)
         match status.phase:
             case Phase.RECORDING:
-                return inbox.spread(self._schedule) or self._record(status)
+                return inbox.spread(self._scheduler) or self._record(status)
             case Phase.ATTESTING:
-                return inbox.spread(self._schedule) or self._attest(status)
+                return inbox.spread(self._scheduler) or self._attest(status)
             case Phase.RESOLVING:
-                agreement = self._referee.next_agreement(status)
+                unresolved = (a for a in self._agreements(status) if a.chunk not in status.resolved)
+                agreement = next(unresolved, None)
                 return self._resolve(status, agreement) if agreement else self._post(status)
             case Phase.FILTERING:
-                return self.has_turn(status, "filter") and self._referee.filter(status)
+                return self._filter(status)
         return self._open(status) or self._vote(status)
 
     def _record(self, status: Status) -> bool:
-        """In one batch: when that completes the round, or when no more uploads can come."""
-        inbox = self._inbox_of(status.round)
+        """Records the uploads in one batch, once it completes the round or no more can come."""
+        inbox = self.state.inbox_of(status.round)
         missing = sorted(set(inbox.held) - set(status.recorded))
-        completes = len(missing) + len(status.recorded) == len(status.roster.clients)
+        completes = len(missing) + len(status.recorded) == len(status.seating.clients)
         if not missing or not (completes or status.now > inbox.invitation.upload_by):
             return False
         if not self.has_turn(status, "record"):
             return False
-        self.contract.record(self.identity, status.round, [inbox.upload(c) for c in missing])
+        self.contract.record(self.identity, status.round, list(map(inbox.upload, missing)))
         return True
 
     def _attest(self, status: Status) -> bool:
-        if self.index in status.attested:
+        """Tells the contract which of the recorded uploads this edge holds."""
+        if self.state.index in status.attested:
             return False
-        inbox = self._inbox_of(status.round)
-        recorded = self._recorded(status)
-        held = [client for client, manifest in recorded.items() if inbox.holds(client, manifest)]
+        inbox, recorded = self.state.inbox_of(status.round), self._recorded(status)
+        held = [
+            seat for seat, manifest_hash in recorded.items() if inbox.holds(seat, manifest_hash)
+        ]
         # Until then, an honest client's upload may still be on its way here.
         if len(held) < len(recorded) and status.now <= inbox.invitation.record_by:
             return False
@@ -160,11 +124,12 @@ class Edge(Desk):
         return True
 
     def _post(self, status: Status) -> bool:
-        if self.index in status.posted or not self._is_confirmed(status, "seal"):
+        """Posts its shares of the cohort's measurements."""
+        if self.state.index in status.posted or not self._is_confirmed(status, "seal"):
             return False
-        if not self._is_needed(status, 2 * status.roster.thresholds.colluding):
+        if not self._is_needed(status, degree=2 * status.seating.thresholds.colluding):
             return False
-        shares = measure(self._inbox_of(status.round).edge, self._cohort(status), status.seal)
+        shares = measure(self.state.inbox_of(status.round).edge, self._cohort(status), status.seal)
         self.contract.post(self.identity, status, shares.pack())
         return True
 
@@ -174,78 +139,136 @@ class Edge(Desk):
         self.contract.resolve(self.identity, status.round, agreement)
         return True
 
+    def _filter(self, status: Status) -> bool:
+        if not self.has_turn(status, "filter"):
+            return False
+        events = ("ManifestRecorded", "DistancesReconstructed", "FilterPaused")
+        self.contract.filter(self.identity, status.round, self.contract.log(status, *events))
+        return True
+
     def _open(self, status: Status) -> bool:
-        """Also after its vote: a restarted edge must still give its share to the others."""
-        if self.opening is not None and self.opening.weights.hash == status.weights_hash:
+        """Computes its share of the weighted sum, for its peers to fetch. It does so even after it
+        has voted, since they may still need the share of an edge that was restarted."""
+        state, thresholds = self.state, status.seating.thresholds
+        if state.opening is not None and state.opening.weights_hash == status.weights_hash:
             return False
         if not self._is_confirmed(status, "weights_hash"):
             return False
         weights = self.contract.log(status, "WeightsFixed").weights
-        if weights is None or weights.hash != status.weights_hash:
+        if weights is None or weights.hash(status.seal) != status.weights_hash:
             raise Refusal("the chain changed while its weights were read")
-        thresholds = status.roster.thresholds
-        chosen = [weights.integers[client] for client in status.cohort]
-        # The contract sees to this; but the owner deploys that, and a node reports it.
-        if not meets_floor(chosen, thresholds.hostile):
+        in_cohort = [weights.integers[seat] for seat in status.cohort]
+        # The contract sees to this; but the owner deploys that, and an RPC node reports it.
+        if not meets_floor(in_cohort, thresholds.hostile):
             raise Refusal("the weights miss the crowd floor, so their sum stays closed")
-        claimed = self._journal.claim(status.round, weights.hash)
-        if claimed != weights.hash:
-            if self.index in status.voted:
+
+        pinned = state.journal.pin(status.round, status.weights_hash)
+        if pinned != status.weights_hash:
+            if state.index in status.voted:
                 return False
-            self.contract.report_stale_opening(self.identity, status.round, claimed)
+            self.contract.report_stale_opening(self.identity, status.round, pinned)
             return True
-        # After the claim: an edge that stands by must open no other sum either.
-        if self.index not in status.voted and not self._is_needed(status, thresholds.colluding):
+        # Only after the journal's entry: an edge that stands by must open no other sum either.
+        if state.index not in status.voted and not self._is_needed(status, thresholds.colluding):
             return False
-        edge = self._inbox_of(status.round).edge
-        share = write_words(share_of_sum(edge, self._cohort(status), chosen))
-        self.opening = Opening(status.round, weights, {edge: share})
+        edge = state.inbox_of(status.round).edge
+        share = write_words(share_of_sum(edge, self._cohort(status), in_cohort))
+        state.opening = Opening(status.round, weights, status.weights_hash, {edge: share})
         return True
 
     def _vote(self, status: Status) -> bool:
-        opening, model = self.opening, self._model
-        if self.index in status.voted or not opening or opening.weights.hash != status.weights_hash:
+        """Gathers its peers' shares of the sum, and votes for the model that they give."""
+        opening, model = self.state.opening, self.state.model
+        if self.state.index in status.voted or opening is None or model is None:
             return False
-        link, thresholds = self.transport.among(status.roster), status.roster.thresholds
-        outcome = model and opening.gather(link, self._schedule, thresholds, model)
-        if not outcome:
+        if opening.weights_hash != status.weights_hash:
             return False
-        self.keep_model(outcome.model)  # on the disk before the vote, so no commit is ever lost
-        self.contract.vote(self.identity, status, outcome.model.hash)
+        peers, thresholds = self.transport.among(status.seating), status.seating.thresholds
+        if (opened := opening.gather(peers, self._scheduler, thresholds, model)) is None:
+            return False
+        self.state.store_model(opened.model)  # before the vote, so no committed model is ever lost
+        self.contract.vote(self.identity, status, opened.model.hash)
         return True
+
+    def _fetch_model(self, status: Status) -> bool:
+        """Gets the committed model from a peer, if this edge lacks it."""
+        if not any(status.model_hash) or self.state.stored_model(status.model_hash):
+            return False
+        peers = [edge for edge in range(len(status.seating.edges)) if edge != self.state.index]
+        transport = self.transport.among(status.seating)
+        self.state.store_model(fetch_model(transport, peers, status.model_hash))
+        return True
+
+    def _name_liars(self, status: Status) -> bool:
+        """Challenges wrong posts, in the last round whose posts are all in. That may be the round
+        before this one, as a liar could open the next at once to escape."""
+        number = status.round - (status.phase < Phase.OPENING)
+        is_current = number == status.round
+        checked = (number, status.seal if is_current else self._checked_for_liars[1])
+        if number < 1 or checked == self._checked_for_liars or self.state.index is None:
+            return False
+        posted = status if is_current else self.contract.past(number)
+        for agreement in self._agreements(posted):
+            for liar in sorted(agreement.liars() - set(posted.named)):
+                if not self.has_turn(posted, ("name", liar)):
+                    return False
+                self.contract.challenge(self.identity, number, agreement, liar)
+                return True
+        self._checked_for_liars = checked
+        return False
 
     def _enforce_deadline(self, status: Status) -> bool:
         if status.phase not in (Phase.ATTESTING, Phase.RESOLVING, Phase.FILTERING):
             return False
-        if status.now <= status.deadlines[-1] or self.index is None:
+        if status.now <= status.deadlines[-1] or self.state.index is None:
             return False
         if not self.has_turn(status, ("advance", status.phase)):
             return False
         self.contract.advance(self.identity, status.round)
         return True
 
-    def _is_confirmed(self, status: Status, fact: str) -> bool:
+    def _is_needed(self, status: Status, degree: int) -> bool:
+        """Whether to compute a share of this degree. degree + 1 + e shares settle a value, so the
+        other edges save the work and the gas, unless one of those is silent or lies."""
+        if self._place_in_line(status) <= degree + status.seating.thresholds.faulty:
+            return True
+        task = (status.round, status.opened_at, status.phase)
+        return self._scheduler.must_stand_in(task, 2 * _turn_seconds(status))
+
+    def _place_in_line(self, status: Status) -> int:
+        """How many edges go before this one. The order rotates with the round."""
+        return ((self.state.index or 0) - status.round + 1) % len(status.seating.edges)
+
+    def _is_confirmed(self, status: Status, field: str) -> bool:
         confirmed = self.confirmed(status)
-        self.awaiting_blocks = getattr(confirmed, fact, None) != getattr(status, fact)
+        self.awaiting_blocks = getattr(confirmed, field, None) != getattr(status, field)
         return not self.awaiting_blocks
 
-    def _cohort(self, status: Status) -> list[Holding]:
-        recorded = self._recorded(status)
-        return self._inbox_of(status.round).complete({c: recorded[c] for c in status.cohort})
+    def _agreements(self, status: Status) -> Iterator[Agreement]:
+        thresholds = status.seating.thresholds
+        if len(status.posted) > 2 * thresholds.colluding + thresholds.faulty:
+            yield from agreements(self.contract.log(status, "SharesPosted").posts, thresholds)
 
-    def _recorded(self, status: Status) -> dict[int, bytes]:
-        """Checked against the contract's running hash: shares of another branch's uploads would
-        get this edge named."""
+    def _cohort(self, status: Status) -> list[HeldUpload]:
+        recorded = self._recorded(status)
+        wanted = {seat: recorded[seat] for seat in status.cohort}
+        return self.state.inbox_of(status.round).complete(wanted)
+
+    def _recorded(self, status: Status) -> dict[Seat, bytes]:
+        """The recorded manifests' hashes. They are checked against the contract's running hash,
+        as shares of the uploads on another branch of the chain would get this edge named."""
         log = self.contract.log(status, "ManifestRecorded")
-        domain = domain_separator(status.roster.chain_id, status.roster.contract)
-        records = hash_words(domain, status.round, status.model_hash)
-        for entry in log.records:
-            records = hash_words(records, *entry)
-        if records != status.records:
+        if hash_records(status.invitation, log.records) != status.records:
             raise Refusal("the chain changed while its records were read")
         return log.manifest_hashes
 
 
-def _turn(status: Status) -> float:
-    """In seconds. All edges have had theirs within half of the relay time."""
-    return min(status.roster.deadlines.relay / (2 * len(status.roster.edges)), _LONGEST_TURN)
+def _oldest_needed(status: Status) -> int:
+    """The first round whose uploads must still be kept."""
+    return status.round + 1 if status.finished else status.round - 1
+
+
+def _turn_seconds(status: Status) -> float:
+    """So short that all edges have had their turn within half of the relay time."""
+    seating = status.seating
+    return min(seating.deadlines.relay / (2 * len(seating.edges)), _LONGEST_TURN_SECONDS)

@@ -8,21 +8,33 @@ from dataclasses import replace
 from functools import partial
 
 from fl_chain.errors import Refusal
-from fl_chain.node.schedule import InTurn
-from fl_chain.node.shelves import Shelf
+from fl_chain.node.scheduler import Scheduler
+from fl_chain.node.storage import Store
 from fl_chain.node.transport import GetSeeds, GetUpload, Offer, Relay, Transport
 from fl_chain.protocol.identity import Identity, receipt_digest
 from fl_chain.protocol.messages import Receipt, Upload
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.parameters import Address, Seat
 from fl_chain.protocol.seeds import Seeds
-from fl_chain.protocol.shares import Holding
-from fl_chain.protocol.upload import Invitation, Verified, verify, verify_head
+from fl_chain.protocol.upload import (
+    HeldUpload,
+    Invitation,
+    VerifiedUpload,
+    receive,
+    verify,
+    verify_head,
+)
 from fl_chain.sharing.shamir import Coalition
 
 logger = logging.getLogger(__name__)
 
 
 class Inbox:
+    """Holds one verified upload for each seat, and sees that every peer gets it too.
+
+    `edge` is this edge's index, and `dimension` the length of an update. What `store` has of the
+    round is taken up again, so a restart loses nothing. Any thread may call it.
+    """
+
     def __init__(
         self,
         invitation: Invitation,
@@ -30,148 +42,150 @@ class Inbox:
         edge: int,
         identity: Identity,
         transport: Transport,
-        shelf: Shelf[Upload],
+        store: Store[Upload],
     ) -> None:
-        self.invitation, self.roster = invitation, invitation.roster
+        self.invitation, self.seating = invitation, invitation.seating
         self.dimension, self.edge = dimension, edge
-        self.held: dict[int, Holding] = {}
-        self._identity, self._transport, self._shelf = identity, transport, shelf
-        self._coalitions = self.roster.thresholds.coalitions_without(edge)
-        self._locks = [threading.Lock() for _ in self.roster.clients]
-        # For each peer, the clients whose uploads it has had the chance to take.
-        self._offered: dict[int, set[int]] = {
-            peer: set() for peer in range(len(self.roster.edges)) if peer != edge
+        self.held: dict[Seat, HeldUpload] = {}
+        self._identity, self._transport, self._store = identity, transport, store
+        self._coalitions = self.seating.thresholds.coalitions_without(edge)
+        self._locks = [threading.Lock() for _ in self.seating.clients]
+        # For each peer, the seats whose uploads it has had the chance to take.
+        self._offered: dict[int, set[Seat]] = {
+            peer: set() for peer in range(len(self.seating.edges)) if peer != edge
         }
-        for key in shelf.listed():
+        for key in store.list_keys():
             # What a restart left. Another branch's uploads, and damaged ones, do not verify.
             with suppress(Refusal):
                 if key[0] == invitation.round:
-                    upload = shelf.get(key)
-                    self.held[upload.client] = self._opened(upload)
+                    upload = store.get(key)
+                    self.held[upload.seat] = self._receive(upload)
 
-    def admit(self, upload: Upload) -> bool:
-        """Refuses what it can without the vector. True if it holds this upload already."""
-        if held := self.held.get(upload.client):
+    def check_head(self, upload: Upload) -> bool:
+        """Makes every check that needs no vector. True if it holds this very upload already."""
+        if held := self.held.get(upload.seat):
             if held.verified.upload.head() != upload.head():
-                raise Refusal(f"client {upload.client} already sent another upload this round")
+                raise Refusal(
+                    f"the client in seat {upload.seat} already sent another upload this round"
+                )
             return True
         verify_head(self.invitation, upload, self.dimension)
         return False
 
     def accept(self, upload: Upload) -> None:
         """Keeps a client's first sound upload, and refuses any other."""
-        with self._locks[upload.client % len(self._locks)]:
-            if upload.client not in self.held or not self.admit(upload):
-                self._keep(self._opened(upload))
+        with self._locks[upload.seat % len(self._locks)]:
+            if upload.seat not in self.held or not self.check_head(upload):
+                self._keep(self._receive(upload))
 
     def receipt(self, upload: Upload) -> Receipt:
-        signed = receipt_digest(self.roster, upload.round, upload.client, upload.manifest_hash)
+        signed = receipt_digest(self.seating, upload.round, upload.seat, upload.manifest_hash)
         return Receipt(self.edge, self._identity.sign(signed))
 
-    def upload(self, client: int) -> Upload:
-        return self._holding(client).verified.upload
+    def upload(self, seat: Seat) -> Upload:
+        return self._held_for(seat).verified.upload
 
-    def seal_seeds(self, client: int, coalitions: tuple[Coalition, ...], to: Address) -> bytes:
-        seeds, peer = self._holding(client).seeds, self.roster.edge_of(to)
+    def box_seeds(self, seat: Seat, coalitions: tuple[Coalition, ...], to: Address) -> bytes:
+        """Boxes seeds for a peer that lacks them, if it is in none of their coalitions."""
+        seeds, peer = self._held_for(seat).seeds, self.seating.edge_of(to)
         assert peer is not None
         if any(peer in coalition for coalition in coalitions):
             raise Refusal(f"edge {peer} may not have the seed of a coalition that it is in")
         if len(set(coalitions) & set(self._coalitions)) != len(coalitions):
             raise Refusal("the request repeats a seed, or names one that this edge does not hold")
-        return seeds.seal(coalitions, self.roster.edges[peer])
+        return seeds.seal(coalitions, self.seating.edges[peer])
 
-    def holds(self, client: int, manifest_hash: bytes) -> bool:
-        return client in self.held and self.upload(client).manifest_hash == manifest_hash
+    def holds(self, seat: Seat, manifest_hash: bytes) -> bool:
+        return seat in self.held and self.upload(seat).manifest_hash == manifest_hash
 
-    def relay(self, client: int, receipts_wanted: int) -> list[Receipt]:
+    def relay(self, seat: Seat, receipts_wanted: int) -> list[Receipt]:
         """Passes an upload on until enough peers have signed for it; `spread` does the rest."""
         receipts: list[Receipt] = []
         for peer in self._peers():
             if len(receipts) >= receipts_wanted:
                 break
-            receipts += self._relay_to(peer, client)[:1]
+            receipts += self._relay_to(peer, seat)[:1]
         return receipts
 
-    def spread(self, schedule: InTurn) -> bool:
-        """Keeps the receipts' promise: every peer gets every upload. True if any moved."""
+    def spread(self, scheduler: Scheduler) -> bool:
+        """Offers each peer the uploads that it may lack, as receipts promise. True if any moved."""
         behind = [peer for peer, offered in self._offered.items() if set(self.held) - offered]
-        moved = [schedule.errand(("spread", p), partial(self._spread_to, p)) for p in behind]
+        moved = [scheduler.exchange(("spread", p), partial(self._spread_to, p)) for p in behind]
         return any(moved)
 
-    def complete(self, manifest_hashes: Mapping[int, bytes]) -> list[Holding]:
-        """These recorded uploads, with what this edge lacks of them fetched from peers."""
-        for client, manifest_hash in manifest_hashes.items():
-            if not self.holds(client, manifest_hash):
-                verified = self._fetch_upload(client, manifest_hash)
-                holding = Holding(verified, self._fetch_seeds(verified))
-                with self._locks[client]:
-                    self._keep(holding)
-        return [self.held[client] for client in manifest_hashes]
+    def complete(self, manifest_hashes: Mapping[Seat, bytes]) -> list[HeldUpload]:
+        """Gives these recorded uploads, after fetching from peers whatever this edge lacks."""
+        for seat, manifest_hash in manifest_hashes.items():
+            if not self.holds(seat, manifest_hash):
+                verified = self._fetch_upload(seat, manifest_hash)
+                held = HeldUpload(verified, self._fetch_seeds(verified))
+                with self._locks[seat]:
+                    self._keep(held)
+        return [self.held[seat] for seat in manifest_hashes]
 
-    def _opened(self, upload: Upload) -> Holding:
-        verified = verify(self.invitation, upload, self.dimension)
-        box = verified.manifest.boxes[self.edge]
-        return Holding(verified, verified.unseal(box, self._identity, self._coalitions))
+    def _receive(self, upload: Upload) -> HeldUpload:
+        return receive(self.invitation, upload, self.dimension, self.edge, self._identity)
 
-    def _keep(self, holding: Holding) -> None:
-        """Before any receipt or attestation: those promise that the upload outlives a restart."""
-        upload = holding.verified.upload
-        kept = self._shelf.keep((upload.round, str(upload.client)), upload)
-        self.held[upload.client] = Holding(replace(holding.verified, upload=kept), holding.seeds)
+    def _keep(self, held: HeldUpload) -> None:
+        """Stores an upload. That comes before any receipt, which promises that it will last."""
+        upload = held.verified.upload
+        kept = self._store.put((upload.round, str(upload.seat)), upload)
+        self.held[upload.seat] = HeldUpload(replace(held.verified, upload=kept), held.seeds)
 
-    def _holding(self, client: int) -> Holding:
-        if client not in self.held:
-            raise Refusal(f"this edge holds no upload of client {client}")
-        return self.held[client]
+    def _held_for(self, seat: Seat) -> HeldUpload:
+        if seat not in self.held:
+            raise Refusal(f"this edge holds no upload for seat {seat}")
+        return self.held[seat]
 
     def _peers(self) -> list[int]:
-        """From the next edge on, so that no one edge takes every first relay."""
+        """The order to ask peers in: from the next edge on, so that no one is always first."""
         return self._transport.quickest_first(sorted(self._offered, key=lambda p: p < self.edge))
 
     def _spread_to(self, peer: int) -> bool:
         offered = self._offered[peer]
-        news = {client: self.upload(client).manifest_hash for client in set(self.held) - offered}
+        news = {seat: self.upload(seat).manifest_hash for seat in set(self.held) - offered}
         try:
             wanted = self._transport.send(peer, Offer(self.invitation.round, news))
         except Refusal:
             return False
         offered |= news.keys() - wanted
-        for client in news.keys() & wanted:
-            self._relay_to(peer, client)
+        for seat in news.keys() & wanted:
+            self._relay_to(peer, seat)
         return bool(news.keys() & wanted & offered)
 
-    def _relay_to(self, peer: int, client: int) -> list[Receipt]:
+    def _relay_to(self, peer: int, seat: Seat) -> list[Receipt]:
         try:
-            receipts = self._transport.send(peer, Relay(self.upload(client)))
+            receipts = self._transport.send(peer, Relay(self.upload(seat)))
         except Refusal as refusal:
-            logger.debug("edge %d did not take client %d: %s", peer, client, refusal)
+            logger.debug("edge %d did not take seat %d: %s", peer, seat, refusal)
             return []
-        self._offered[peer].add(client)
+        self._offered[peer].add(seat)
         return receipts
 
-    def _fetch_upload(self, client: int, manifest_hash: bytes) -> Verified:
+    def _fetch_upload(self, seat: Seat, manifest_hash: bytes) -> VerifiedUpload:
         for peer in self._peers():
             try:
-                upload = self._transport.send(peer, GetUpload(self.invitation.round, client))
-                if (upload.client, upload.manifest_hash) == (client, manifest_hash):
+                upload = self._transport.send(peer, GetUpload(self.invitation.round, seat))
+                if (upload.seat, upload.manifest_hash) == (seat, manifest_hash):
                     return verify(self.invitation, upload, self.dimension)
             except Refusal as refusal:
-                logger.info("edge %d did not give client %d: %s", peer, client, refusal)
-        raise Refusal(f"no peer gave the recorded upload of client {client}")
+                logger.info("edge %d did not give seat %d: %s", peer, seat, refusal)
+        raise Refusal(f"no peer gave the recorded upload for seat {seat}")
 
-    def _fetch_seeds(self, verified: Verified) -> Seeds:
-        """Of t + e + 1 attesters, t + 1 are honest, so one of those is outside any coalition."""
-        client = verified.upload.client
+    def _fetch_seeds(self, verified: VerifiedUpload) -> Seeds:
+        """Collects this edge's seeds from peers. Of t + e + 1 attesters t + 1 are honest, so for
+        any coalition one of those is outside it, and holds its seed."""
+        seat = verified.upload.seat
         found: dict[Coalition, bytes] = {}
         for peer in self._peers():
             asked = tuple(c for c in self._coalitions if c not in found and peer not in c)
             if not asked:
                 continue
             try:
-                box = self._transport.send(peer, GetSeeds(self.invitation.round, client, asked))
+                box = self._transport.send(peer, GetSeeds(self.invitation.round, seat, asked))
                 found |= verified.unseal(box, self._identity, asked).by_coalition
             except Refusal as refusal:
-                logger.info("edge %d did not give client %d's seeds: %s", peer, client, refusal)
+                logger.info("edge %d did not give seat %d's seeds: %s", peer, seat, refusal)
         if len(found) < len(self._coalitions):
-            raise Refusal(f"the peers did not give all the seeds of client {client}")
+            raise Refusal(f"the peers did not give all the seeds for seat {seat}")
         return Seeds(verified.context, found)

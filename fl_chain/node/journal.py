@@ -1,6 +1,9 @@
-"""An edge's durable memory of the sums that it opened."""
+"""An edge's record of the sums that it opened, so that it never opens two in one round.
 
-from fl_chain.node.shelves import Shelf
+Two sums of the same updates, under different weights, could be subtracted to show one update.
+"""
+
+from fl_chain.node.storage import Store, delete_before
 from fl_chain.sharing.blobs import Blob
 
 # What a forgotten round counts as having opened: no weights hash to this.
@@ -8,25 +11,26 @@ FORGOTTEN = b"\xff" * 32
 
 
 class Journal:
-    """For each recent round, the hash of the weights whose sum was opened. No round before the
-    horizon is ever opened, so those can be forgotten."""
+    """Holds, for each recent round, the hash of the weights whose sum may be opened. No round
+    before `horizon` is ever opened, so those need no entry."""
 
-    def __init__(self, shelf: Shelf[Blob]) -> None:
-        self._shelf = shelf
-        self.horizon = max((n for n, name in shelf.listed() if name == "horizon"), default=0)
+    def __init__(self, store: Store[Blob]) -> None:
+        self._store = store
+        self.horizon = max((n for n, name in store.list_keys() if name == "horizon"), default=0)
 
-    def claim(self, number: int, weights_hash: bytes) -> bytes:
-        """The weights whose sum may be opened in this round: the first ever claimed. That is on
-        the disk before this returns."""
+    def pin(self, number: int, weights_hash: bytes) -> bytes:
+        """Makes these the only weights of a round, unless it has some already, and gives the ones
+        that hold. They are on the disk before this returns."""
         if number < self.horizon:
             return FORGOTTEN
-        if (key := (number, "weights")) not in self._shelf.listed():
-            self._shelf.keep(key, weights_hash)
-        return bytes(self._shelf.get(key)[:])
+        if (key := (number, "weights")) not in self._store.list_keys():
+            self._store.put(key, weights_hash)
+        return bytes(self._store.get(key)[:])
 
     def forget_before(self, number: int) -> None:
-        self._shelf.keep((number, "horizon"), b"")
+        """Moves the horizon forward, never back, and deletes the entries behind it."""
+        if number <= self.horizon:
+            return
+        self._store.put((number, "horizon"), b"")
         self.horizon = number
-        for key in self._shelf.listed():
-            if key[0] < number:
-                self._shelf.drop(key)
+        delete_before(self._store, number)

@@ -7,7 +7,7 @@ from typing import Generic, Protocol, Self, TypeVar
 from fl_chain.errors import Refusal
 from fl_chain.protocol.messages import Receipt, Upload
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address, Roster
+from fl_chain.protocol.parameters import Address, Seat, Seating
 from fl_chain.sharing.blobs import Blob
 from fl_chain.sharing.shamir import Coalition
 
@@ -40,11 +40,11 @@ class Submit(Request[list[Receipt]]):
 
 
 @dataclass(frozen=True)
-class Offer(Request[set[int]]):
-    """Names uploads by client and manifest hash; answered with the clients that the edge wants."""
+class Offer(Request[set[Seat]]):
+    """Names uploads by seat and manifest hash; answered with the seats that the edge wants."""
 
     round: int
-    manifest_hashes: dict[int, bytes]
+    manifest_hashes: dict[Seat, bytes]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Relay(Request[list[Receipt]]):
 @dataclass(frozen=True)
 class GetUpload(Request[Upload]):
     round: int
-    client: int
+    seat: Seat
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class GetSeeds(Request[bytes]):
     """Answered with a box sealed to the caller's registered key."""
 
     round: int
-    client: int
+    seat: Seat
     coalitions: tuple[Coalition, ...]
 
 
@@ -79,8 +79,8 @@ class Transport(Protocol):
     """One party's way to the edges. It must tell an edge, truly, who is calling, and keep what is
     said from anyone else. It need not vouch for answers: every party checks what it gets."""
 
-    def among(self, roster: Roster) -> "Transport":
-        """The way to the edges of this roster, by their places in it."""
+    def among(self, seating: Seating) -> "Transport":
+        """The way to the edges of this seating, by their places in it."""
 
     def send(self, edge: int, request: Request[Answer]) -> Answer:
         """Raises `Refusal` if the edge refuses or cannot be reached."""
@@ -89,7 +89,7 @@ class Transport(Protocol):
         """Edges that have been slow or silent come last; the others keep their order."""
 
 
-class Service(Protocol):
+class Handler(Protocol):
     def handle(self, caller: Address, request: Request[Answer]) -> Answer: ...
 
 
@@ -98,13 +98,13 @@ class MemoryTransport:
     """Calls edges that live in this process, and that never change places."""
 
     caller: Address
-    find_edge: Callable[[int], Service]
+    handler_of: Callable[[int], Handler]
 
-    def among(self, roster: Roster) -> Self:
+    def among(self, seating: Seating) -> Self:
         return self
 
     def send(self, edge: int, request: Request[Answer]) -> Answer:
-        return self.find_edge(edge).handle(self.caller, request)
+        return self.handler_of(edge).handle(self.caller, request)
 
     def quickest_first(self, edges: Iterable[int]) -> list[int]:
         return list(edges)

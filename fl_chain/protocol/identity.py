@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from eth_hash.auto import keccak
 
 from fl_chain.errors import Refusal
-from fl_chain.protocol.parameters import Address, EdgeKeys, Roster
+from fl_chain.protocol.parameters import Address, EdgeKeys, Seat, Seating
 from fl_chain.sharing import prg
 
 SIGNATURE_BYTES = 64
@@ -101,17 +101,17 @@ def domain_separator(chain_id: int, contract: Address) -> bytes:
 
 
 def manifest_digest(
-    roster: Roster, round_number: int, client: int, norm: int, manifest_hash: bytes
+    seating: Seating, round_number: int, seat: Seat, norm: int, manifest_hash: bytes
 ) -> bytes:
-    return _typed(roster, _MANIFEST, round_number, roster.clients[client], norm, manifest_hash)
+    return _typed(seating, _MANIFEST, round_number, seating.account_of(seat), norm, manifest_hash)
 
 
-def receipt_digest(roster: Roster, round_number: int, client: int, manifest_hash: bytes) -> bytes:
-    return _typed(roster, _RECEIPT, round_number, roster.clients[client], manifest_hash)
+def receipt_digest(seating: Seating, round_number: int, seat: Seat, manifest_hash: bytes) -> bytes:
+    return _typed(seating, _RECEIPT, round_number, seating.account_of(seat), manifest_hash)
 
 
-def _typed(roster: Roster, *struct: int | bytes) -> bytes:
-    domain = domain_separator(roster.chain_id, roster.contract)
+def _typed(seating: Seating, *struct: int | bytes) -> bytes:
+    domain = domain_separator(seating.chain_id, seating.contract)
     return keccak(b"\x19\x01" + domain + hash_words(*struct))
 
 

@@ -22,9 +22,9 @@ def pack_words(words: Words) -> bytes:
     return words.astype(">u8").tobytes()
 
 
-def chunk_bytes(colluding: int) -> int:
-    """A post is hashed and resolved in chunks, so that 2t + 1 of them fit a transaction."""
-    return 128_000 // (2 * colluding + 1) // 32 * 32
+def packed_size(count: int) -> int:
+    """The bytes that the measurements of `count` clients take."""
+    return 4 * count * (count + 5)
 
 
 def _used(count: int) -> NDArray[np.bool_]:
@@ -48,7 +48,7 @@ class Measurements:
     def unpack(cls, packed: bytes) -> "Measurements":
         """Decodes the bytes of `SharesPosted`, or of a round's `DistancesReconstructed`, joined."""
         count = (isqrt(25 + len(packed)) - 5) // 2
-        if len(packed) != 4 * count * (count + 5):
+        if len(packed) != packed_size(count):
             raise InputError(f"{len(packed)} bytes are not the measurements of any cohort")
         used = _used(count)
         table = np.zeros(used.shape, np.uint64)

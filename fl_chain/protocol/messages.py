@@ -8,7 +8,7 @@ import numpy as np
 
 from fl_chain.errors import Refusal
 from fl_chain.protocol.identity import BOX_OVERHEAD
-from fl_chain.protocol.parameters import Thresholds
+from fl_chain.protocol.parameters import Seat, Thresholds
 from fl_chain.sharing.blobs import Blob, Tail, pieces
 from fl_chain.sharing.field import P, Words
 from fl_chain.sharing.prg import digest
@@ -17,7 +17,7 @@ SEED_BYTES = 32
 _HASH_BYTES = 32
 _FORMAT = 1
 _HEADER = struct.Struct(">B32sQ32s32s")
-# The format, the round, the client, the norm, the signature, and the next two parts' lengths.
+# The format, the round, the seat, the norm, the signature, and the next two parts' lengths.
 _ENVELOPE = struct.Struct(">BQB12s64sII")
 # More than any upload's envelope, manifest and proof.
 MAX_HEAD_BYTES = 2**20
@@ -58,7 +58,7 @@ class Upload:
     """A client's one message of a round. Edges may relay it: it reveals only the norm."""
 
     round: int
-    client: int
+    seat: Seat
     norm: int
     manifest: bytes = field(repr=False)
     signature: bytes = field(repr=False)
@@ -76,7 +76,7 @@ class Upload:
 
     def head(self) -> bytes:
         """On the wire and on the disk, an upload is this and then its masked vector."""
-        claims = (self.round, self.client, self.norm.to_bytes(12, "big"), self.signature)
+        claims = (self.round, self.seat, self.norm.to_bytes(12, "big"), self.signature)
         lengths = (len(self.manifest), len(self.masked_proof))
         return _ENVELOPE.pack(_FORMAT, *claims, *lengths) + self.manifest + self.masked_proof
 
@@ -84,9 +84,7 @@ class Upload:
     def decode(cls, data: Blob) -> "Upload":
         if len(data) < _ENVELOPE.size:
             raise Refusal("the upload is cut short")
-        version, number, client, norm, signature, *lengths = _ENVELOPE.unpack(
-            data[: _ENVELOPE.size]
-        )
+        version, number, seat, norm, signature, *lengths = _ENVELOPE.unpack(data[: _ENVELOPE.size])
         if version != _FORMAT:
             raise Refusal(f"the upload has format {version}, not {_FORMAT}")
         middle = _ENVELOPE.size + lengths[0]
@@ -94,7 +92,7 @@ class Upload:
             raise Refusal("the upload is cut short")
         manifest, proof = bytes(data[_ENVELOPE.size : middle]), bytes(data[middle:end])
         norm = int.from_bytes(norm, "big")
-        return cls(number, client, norm, manifest, signature, Tail(data, end), proof)
+        return cls(number, Seat(seat), norm, manifest, signature, Tail(data, end), proof)
 
 
 @dataclass(frozen=True)

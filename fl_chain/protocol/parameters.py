@@ -1,5 +1,6 @@
 """The numbers that a federation agrees on, and who its members are."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import comb
 from typing import NewType
@@ -113,9 +114,12 @@ class EdgeKeys:
 
 
 @dataclass(frozen=True)
-class Roster:
-    """The members and the terms of a round. In a round a client is its place in `clients`; `ids`
-    are the numbers that the same clients keep from round to round."""
+class Seating:
+    """The members and the terms of one round.
+
+    An edge is known by its index in `edges`. `clients` (their accounts), `ids` and `sizes` go by
+    seat.
+    """
 
     chain_id: int
     contract: Address
@@ -124,15 +128,30 @@ class Roster:
     max_norm: int
     edges: tuple[EdgeKeys, ...]
     clients: tuple[Address, ...]
-    ids: tuple[int, ...]
+    ids: tuple[ClientId, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def seats(self) -> list[Seat]:
+        return [Seat(seat) for seat in range(len(self.clients))]
+
+    def id_of(self, seat: Seat) -> ClientId:
+        return self.ids[seat]
+
+    def ids_of(self, seats: Iterable[Seat]) -> list[ClientId]:
+        """In ascending order."""
+        return sorted(map(self.id_of, seats))
+
+    def account_of(self, seat: Seat) -> Address:
+        return self.clients[seat]
+
+    def seat_of(self, account: Address) -> Seat | None:
+        return Seat(self.clients.index(account)) if account in self.clients else None
 
     def edge_of(self, account: Address) -> int | None:
         return next((k for k, edge in enumerate(self.edges) if edge.account == account), None)
 
-    def client_of(self, account: Address) -> int | None:
-        return self.clients.index(account) if account in self.clients else None
-
-    def context(self, round_number: int, client: int) -> bytes:
-        """What every commitment, sealed box and key of one upload is bound to."""
+    def context(self, round_number: int, seat: Seat) -> bytes:
+        """Names one upload. Each of its commitments, boxes and keys is bound to these bytes."""
         chain, number = self.chain_id.to_bytes(32, "big"), round_number.to_bytes(32, "big")
-        return chain + self.contract + number + self.clients[client]
+        return chain + self.contract + number + self.account_of(seat)

@@ -1,13 +1,11 @@
 """Steps 4 and 6 at an edge: its shares of the measurements, and of the weighted sum."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from fl_chain.protocol.measurements import Measurements
-from fl_chain.protocol.seeds import Seeds
-from fl_chain.protocol.upload import Verified, challenge
+from fl_chain.protocol.upload import HeldUpload, challenge
 from fl_chain.sharing import proof
 from fl_chain.sharing.field import CHUNK, Words, chunks, combine
 from fl_chain.sharing.gram import Gram
@@ -15,31 +13,7 @@ from fl_chain.sharing.prg import Stream, digest
 from fl_chain.sharing.shamir import Share, zero_shares
 
 
-@dataclass(frozen=True)
-class Holding:
-    """A verified upload, with every seed of it that one edge may hold."""
-
-    verified: Verified
-    seeds: Seeds
-
-    def share(self, edge: int) -> Share:
-        return Share(self.verified.upload.masked_vector, edge, self.seeds.vector_streams())
-
-    def projector(self) -> proof.Projector:
-        manifest = self.verified.manifest
-        stream = challenge(self.verified.context, manifest.vector_hash, manifest.commitments)
-        return proof.Projector(stream, self.verified.dimension)
-
-    def validity(self, edge: int, projector: proof.Projector) -> Words:
-        bits = np.zeros(proof.proof_words(self.verified.dimension), np.uint64)
-        share = Share(self.verified.upload.masked_proof, edge, self.seeds.proof_streams())
-        for span in chunks(bits.size):
-            share.add_next(bits[span])
-        key = digest("validity", self.verified.context, self.verified.upload.manifest_hash)
-        return proof.validity(projector.shifted(), bits, Stream(key))
-
-
-def measure(edge: int, cohort: Sequence[Holding], seal: bytes) -> Measurements:
+def measure(edge: int, cohort: Sequence[HeldUpload], seal: bytes) -> Measurements:
     """Shares of every norm, validity value and distance, each hidden under a share of zero.
 
     A bare product of shares would tell one edge a linear equation on each pair of updates.
@@ -60,19 +34,40 @@ def measure(edge: int, cohort: Sequence[Holding], seal: bytes) -> Measurements:
     )
 
 
-def share_of_sum(edge: int, cohort: Sequence[Holding], weights: Sequence[int]) -> Words:
+def share_of_sum(edge: int, cohort: Sequence[HeldUpload], weights: Sequence[int]) -> Words:
     total = np.zeros(cohort[0].verified.dimension, np.uint64)
-    terms = [(held.share(edge), w) for held, w in zip(cohort, weights, strict=True) if w]
+    terms = [(_share(held, edge), w) for held, w in zip(cohort, weights, strict=True) if w]
     for span in chunks(total.size):
         for share, weight in terms:
             share.add_next(total[span], weight)
     return total
 
 
-def _products(edge: int, cohort: Sequence[Holding]) -> tuple[Words, Words]:
+def _share(held: HeldUpload, edge: int) -> Share:
+    return Share(held.verified.upload.masked_vector, edge, held.seeds.vector_streams())
+
+
+def _projector(held: HeldUpload) -> proof.Projector:
+    manifest = held.verified.manifest
+    stream = challenge(held.verified.context, manifest.vector_hash, manifest.commitments)
+    return proof.Projector(stream, held.verified.dimension)
+
+
+def _validity(held: HeldUpload, edge: int, projector: proof.Projector) -> Words:
+    """An edge's shares of the two values that are zero if the upload's proof holds."""
+    verified = held.verified
+    bits = np.zeros(proof.proof_words(verified.dimension), np.uint64)
+    share = Share(verified.upload.masked_proof, edge, held.seeds.proof_streams())
+    for span in chunks(bits.size):
+        share.add_next(bits[span])
+    key = digest("validity", verified.context, verified.upload.manifest_hash)
+    return proof.validity(projector.shifted(), bits, Stream(key))
+
+
+def _products(edge: int, cohort: Sequence[HeldUpload]) -> tuple[Words, Words]:
     """One pass over the shares, a chunk at a time: no edge holds them all at once."""
-    shares = [held.share(edge) for held in cohort]
-    projectors = [held.projector() for held in cohort]
+    shares = [_share(held, edge) for held in cohort]
+    projectors = [_projector(held) for held in cohort]
     gram = Gram(len(cohort))
     buffer = np.empty(len(cohort) * CHUNK, np.uint64)
     for span in chunks(cohort[0].verified.dimension):
@@ -82,7 +77,7 @@ def _products(edge: int, cohort: Sequence[Holding]) -> tuple[Words, Words]:
             share.add_next(row)
             projector.add(row)
         gram.add(rows)
-    validity = [held.validity(edge, p) for held, p in zip(cohort, projectors, strict=True)]
+    validity = [_validity(held, edge, p) for held, p in zip(cohort, projectors, strict=True)]
     return gram.matrix(), np.stack(validity)
 
 

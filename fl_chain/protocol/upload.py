@@ -1,15 +1,19 @@
-"""Steps 1 and 3: a client deals its update, and an edge verifies the result."""
+"""Steps 1 and 2: a client deals its update into an upload, and an edge verifies that."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
 
 from fl_chain.errors import Refusal
+from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import Identity, manifest_digest, signed_by
 from fl_chain.protocol.messages import Manifest, Upload, check_words, hash_manifest, write_words
-from fl_chain.protocol.parameters import Roster
+from fl_chain.protocol.parameters import Seat, Seating
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.sharing import proof
-from fl_chain.sharing.field import Words
+from fl_chain.sharing.field import Words, embed
 from fl_chain.sharing.prg import Stream, digest
 from fl_chain.sharing.shamir import Coalition, mask
 
@@ -18,26 +22,26 @@ from fl_chain.sharing.shamir import Coalition, mask
 class Invitation:
     """What the chain says of an open round."""
 
-    roster: Roster
+    seating: Seating
     round: int
     model_hash: bytes
     opened_at: int
 
     @property
     def upload_by(self) -> int:
-        return self.opened_at + self.roster.deadlines.upload
+        return self.opened_at + self.seating.deadlines.upload
 
     @property
     def record_by(self) -> int:
-        return self.upload_by + self.roster.deadlines.relay
+        return self.upload_by + self.seating.deadlines.relay
 
     @property
     def attest_by(self) -> int:
-        return self.record_by + self.roster.deadlines.relay
+        return self.record_by + self.seating.deadlines.relay
 
 
 @dataclass(frozen=True)
-class Verified:
+class VerifiedUpload:
     """An upload whose public parts are sound. Its seeds are checked as they are unsealed."""
 
     upload: Upload
@@ -53,14 +57,38 @@ class Verified:
         return Seeds.unseal(box, edge, self.context, {c: self.commitments[c] for c in coalitions})
 
 
+@dataclass(frozen=True)
+class HeldUpload:
+    """A verified upload, with every seed of it that one edge may hold."""
+
+    verified: VerifiedUpload
+    seeds: Seeds
+
+
 def challenge(context: bytes, vector_hash: bytes, commitments: Sequence[bytes]) -> Stream:
     """The projections' randomness. These inputs fix x, so the client cannot fit x to it."""
     return Stream(digest("projections", context, vector_hash, *commitments))
 
 
+def deal_update(
+    invitation: Invitation,
+    seat: Seat,
+    identity: Identity,
+    update: NDArray[Any],
+    seeds: Seeds,
+    timestamp: int,
+) -> Upload:
+    """Splits an update into its norm and its direction, and deals those."""
+    encoded = encode(update, invitation.seating.max_norm)
+    norm, direction = encoded.norm, embed(encoded.direction)
+    return deal(
+        invitation, seat, identity, norm=norm, direction=direction, seeds=seeds, timestamp=timestamp
+    )
+
+
 def deal(
     invitation: Invitation,
-    client: int,
+    seat: Seat,
     identity: Identity,
     *,
     norm: int,
@@ -68,7 +96,8 @@ def deal(
     seeds: Seeds,
     timestamp: int,
 ) -> Upload:
-    roster = invitation.roster
+    """Masks a direction and its proof, boxes each edge's seeds, and signs the manifest."""
+    seating = invitation.seating
     commitments = tuple(seeds.commitments().values())
 
     masked_vector = write_words(mask(direction, seeds.vector_streams().values()))
@@ -79,31 +108,31 @@ def deal(
     proof_hash = digest("masked proof", masked_proof)
 
     boxes = tuple(
-        seeds.seal(roster.thresholds.coalitions_without(edge), keys)
-        for edge, keys in enumerate(roster.edges)
+        seeds.seal(seating.thresholds.coalitions_without(edge), keys)
+        for edge, keys in enumerate(seating.edges)
     )
     manifest = Manifest(
         invitation.model_hash, timestamp, vector_hash, proof_hash, commitments, boxes
     ).encode()
-    signed = manifest_digest(roster, invitation.round, client, norm, hash_manifest(manifest))
+    signed = manifest_digest(seating, invitation.round, seat, norm, hash_manifest(manifest))
     return Upload(
-        invitation.round, client, norm, manifest, identity.sign(signed), masked_vector, masked_proof
+        invitation.round, seat, norm, manifest, identity.sign(signed), masked_vector, masked_proof
     )
 
 
 def verify_head(invitation: Invitation, upload: Upload, dimension: int) -> Manifest:
     """Refuses an upload that its client did not sign for this round and model. Needs no vector."""
-    roster, client = invitation.roster, upload.client
+    seating, seat = invitation.seating, upload.seat
     if upload.round != invitation.round:
         raise Refusal(f"the upload is for round {upload.round}, not {invitation.round}")
-    if not 0 <= client < len(roster.clients):
-        raise Refusal(f"client {client} is not enrolled")
-    if not 0 < upload.norm < roster.max_norm:
+    if not 0 <= seat < len(seating.clients):
+        raise Refusal(f"the round has no seat {seat}")
+    if not 0 < upload.norm < seating.max_norm:
         raise Refusal("the declared norm is out of range")
-    manifest = Manifest.decode(upload.manifest, roster.thresholds)
-    signed = manifest_digest(roster, upload.round, client, upload.norm, upload.manifest_hash)
-    if not signed_by(roster.clients[client], signed, upload.signature):
-        raise Refusal(f"the manifest is not signed by client {client} for this round")
+    manifest = Manifest.decode(upload.manifest, seating.thresholds)
+    signed = manifest_digest(seating, upload.round, seat, upload.norm, upload.manifest_hash)
+    if not signed_by(seating.account_of(seat), signed, upload.signature):
+        raise Refusal(f"the manifest is not signed by the client in seat {seat} for this round")
     if manifest.model_hash != invitation.model_hash:
         raise Refusal("the update was trained on another model than the committed one")
     if not invitation.opened_at <= manifest.timestamp <= invitation.upload_by:
@@ -114,10 +143,21 @@ def verify_head(invitation: Invitation, upload: Upload, dimension: int) -> Manif
     return manifest
 
 
-def verify(invitation: Invitation, upload: Upload, dimension: int) -> Verified:
-    manifest, roster = verify_head(invitation, upload, dimension), invitation.roster
+def verify(invitation: Invitation, upload: Upload, dimension: int) -> VerifiedUpload:
+    manifest, seating = verify_head(invitation, upload, dimension), invitation.seating
     check_words(upload.masked_vector, dimension, "the masked vector")
     if digest("masked vector", upload.masked_vector) != manifest.vector_hash:
         raise Refusal("the masked vector does not match the manifest")
-    commitments = dict(zip(roster.thresholds.coalitions, manifest.commitments, strict=True))
-    return Verified(upload, roster.context(upload.round, upload.client), manifest, commitments)
+    commitments = dict(zip(seating.thresholds.coalitions, manifest.commitments, strict=True))
+    return VerifiedUpload(upload, seating.context(upload.round, upload.seat), manifest, commitments)
+
+
+def receive(
+    invitation: Invitation, upload: Upload, dimension: int, edge: int, identity: Identity
+) -> HeldUpload:
+    """An edge verifies an upload, and takes its own seeds from their box. Raises `Refusal`."""
+    verified = verify(invitation, upload, dimension)
+    coalitions = invitation.seating.thresholds.coalitions_without(edge)
+    return HeldUpload(
+        verified, verified.unseal(verified.manifest.boxes[edge], identity, coalitions)
+    )

@@ -11,56 +11,63 @@ from fl_chain.lab.defence import Context, Defence
 from fl_chain.protocol.draw import draw
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import ClientId
 from fl_chain.simulation.federation import LocalFederation
 from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.result import list_by
 from fl_chain.simulation.settings import SimulationSettings
 
 
-class Arena(Protocol):
-    def invited(self) -> list[int]:
+class Aggregator(Protocol):
+    def invited(self) -> list[ClientId]:
         """To the next round, in the order of their seats."""
 
-    def model_of(self, client: int) -> Model:
+    def model_of(self, client: ClientId) -> Model:
         """The current model, as this client gets it."""
 
-    def play(self, updates: Mapping[int, Floats | UnusableUpdate], context: Context) -> RoundRecord:
+    def play(
+        self, updates: Mapping[ClientId, Floats | UnusableUpdate], context: Context
+    ) -> RoundRecord:
         """Aggregates, and moves the model. Raises `RoundFailed` if it cannot."""
 
 
-class PrivateArena:
+class PrivateAggregator:
     def __init__(self, federation: LocalFederation, model: Model) -> None:
         self._federation = federation
         federation.publish(model)
         self._status = federation.contract.status()
 
-    def invited(self) -> list[int]:
+    def invited(self) -> list[ClientId]:
         return self._federation.invited(self._status)
 
-    def model_of(self, client: int) -> Model:
+    def model_of(self, client: ClientId) -> Model:
         return self._federation.clients[client].fetch_model(self._status)
 
-    def play(self, updates: Mapping[int, Floats | UnusableUpdate], context: Context) -> RoundRecord:
+    def play(
+        self, updates: Mapping[ClientId, Floats | UnusableUpdate], context: Context
+    ) -> RoundRecord:
         self._federation.submit(updates)
         record = RoundRecord.of(self._federation.finish())
         self._status = self._federation.contract.status()
         return record
 
 
-class PlaintextArena:
+class PlaintextAggregator:
     def __init__(
         self, defence: Defence, model: Model, played: int, settings: SimulationSettings
     ) -> None:
         self._defence, self._model, self._round = defence, model, played
         self._counts = settings.clients, settings.thresholds.clients
 
-    def invited(self) -> list[int]:
-        return draw(*self._counts, self._model.hash, self._round + 1)
+    def invited(self) -> list[ClientId]:
+        return list(map(ClientId, draw(*self._counts, self._model.hash, self._round + 1)))
 
-    def model_of(self, client: int) -> Model:
+    def model_of(self, client: ClientId) -> Model:
         return self._model
 
-    def play(self, updates: Mapping[int, Floats | UnusableUpdate], context: Context) -> RoundRecord:
+    def play(
+        self, updates: Mapping[ClientId, Floats | UnusableUpdate], context: Context
+    ) -> RoundRecord:
         start = time.perf_counter()
         self._round += 1
         sent, reasons = {}, {}
@@ -70,8 +77,8 @@ class PlaintextArena:
                     raise update
                 checked_norm(update)
                 sent[client] = update
-            except UnusableUpdate as excuse:
-                reasons[client] = str(excuse)
+            except UnusableUpdate as reason:
+                reasons[client] = str(reason)
         try:
             if len(sent) <= context.hostile:
                 raise RoundFailed("too few clients took part")

@@ -23,15 +23,15 @@ from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import InputError, Refusal, RoundFailed, UnusableUpdate
 from fl_chain.node.client import Client
 from fl_chain.node.edge import Edge
-from fl_chain.node.schedule import TURNS
+from fl_chain.node.scheduler import TURNS
 from fl_chain.node.transport import MemoryTransport
 from fl_chain.protocol.draw import draw
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address, Deadlines, Thresholds, invited_of
+from fl_chain.protocol.parameters import Address, ClientId, Deadlines, Thresholds, invited_of
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.simulation.arguments import as_sizes, as_vectors, private_rule
-from fl_chain.simulation.result import RoundResult, Tally, summarise
+from fl_chain.simulation.result import RoundResult, RoundTrace, summarise
 
 if TYPE_CHECKING:
     from web3 import Web3
@@ -135,16 +135,17 @@ class LocalFederation:
             self._deploy()  # a contract serves one model
         if self._dimension == 0:
             self.publish(Model.of({"sum": np.zeros(dimension, np.float32)}))
-        status, sent = self.contract.status(), dict[int, NDArray[Any] | UnusableUpdate]()
+        status, sent = self.contract.status(), dict[ClientId, NDArray[Any] | UnusableUpdate]()
         for client in self.invited(status):
             if (vector := vectors[client]) is not None:
                 self.clients[client].fetch_model(status)
                 sent[client] = vector
         self.submit(sent)
 
-    def invited(self, status: Status) -> list[int]:
+    def invited(self, status: Status) -> list[ClientId]:
         """To the round after `status`, in the order of their seats."""
-        return draw(len(self.clients), self.thresholds.clients, status.model_hash, status.round + 1)
+        counts = len(self.clients), self.thresholds.clients
+        return list(map(ClientId, draw(*counts, status.model_hash, status.round + 1)))
 
     def publish(self, model: Model) -> None:
         """The owner commits the first model, unless one is, and hands it to the edges."""
@@ -152,29 +153,29 @@ class LocalFederation:
             self.contract.publish_model(self.owner, model)
         self._dimension = model.dimension
         for edge in self.edges:
-            edge.keep_model(model)
+            edge.state.store_model(model)
 
-    def submit(self, updates: Mapping[int, NDArray[Any] | UnusableUpdate]) -> None:
+    def submit(self, updates: Mapping[ClientId, NDArray[Any] | UnusableUpdate]) -> None:
         """Opens a round, for updates of the model that each client has fetched."""
-        self._tally = Tally(len(self.node.sent))
+        self._trace = RoundTrace(len(self.node.sent))
         with self._timed("uploading"):
-            leaving = set(self.contract.status().roster.ids)
+            leaving = set(self.contract.status().seating.ids)
             self.contract.open_round(self.owner)
             status = self.contract.status()
-            for index in leaving - set(status.roster.ids):
-                self.clients[index].upload = None  # thousands of last uploads would add up
+            for id_ in leaving - set(status.seating.ids):
+                self.clients[id_].upload = None  # thousands of last uploads would add up
             for edge in self.edges:
-                edge.tidy()
-            for index in status.roster.ids:
-                client, update = self.clients[index], updates.get(index, _NO_UPDATE)
+                edge.prune()
+            for id_ in status.seating.ids:
+                client, update = self.clients[id_], updates.get(id_, _NO_UPDATE)
                 if isinstance(update, UnusableUpdate):
-                    self._tally.excuses[index] = str(update)
+                    self._trace.absence_reasons[id_] = str(update)
                     continue
                 try:
                     size = client.submit(update, status).size
-                    self._tally.upload_bytes = max(self._tally.upload_bytes, size)
-                except (UnusableUpdate, Refusal) as excuse:
-                    self._tally.excuses[index] = str(excuse)
+                    self._trace.upload_bytes = max(self._trace.upload_bytes, size)
+                except (UnusableUpdate, Refusal) as reason:
+                    self._trace.absence_reasons[id_] = str(reason)
 
     def step(self) -> Phase:
         """Lets the edges work until the round's phase changes, and returns the new one."""
@@ -199,18 +200,19 @@ class LocalFederation:
         status = self.contract.status()
         if status.phase == Phase.IDLE:
             raise RoundFailed("no round has begun: call begin(updates) first")
-        openings = [edge.opening for edge in self.edges if edge.opening]
-        return summarise(self.contract, status, openings, self._tally)
+        openings = [edge.state.opening for edge in self.edges if edge.state.opening]
+        return summarise(self.contract, status, openings, self._trace)
 
     def _deploy(self) -> None:
         owner = Identity()
         edges = [Identity() for _ in range(self.thresholds.edges)]
         clients = [Identity() for _ in self._sizes]
         development.fund(self.node, owner.address)
-        enrolled = map(Enrolment, (client.address for client in clients), self._sizes)
-        membership = Membership(
-            self.thresholds, _DEADLINES, [e.edge_keys for e in edges], dict(enumerate(enrolled))
-        )
+        enrolled = {
+            ClientId(id_): Enrolment(client.address, self._sizes[id_])
+            for id_, client in enumerate(clients)
+        }
+        membership = Membership(self.thresholds, _DEADLINES, [e.edge_keys for e in edges], enrolled)
         contract = FederationContract.deploy(
             self.node, owner, membership, rule=self._rule, artifacts=self._artifacts
         )
@@ -227,10 +229,10 @@ class LocalFederation:
         self.clients = [Client(key, self.contract, self._link(key)) for key in clients]
         self._turns = deque(range(len(edges)))
         self._dimension = 0
-        self._tally = Tally(len(self.node.sent))
+        self._trace = RoundTrace(len(self.node.sent))
 
     def _link(self, party: Identity) -> MemoryTransport:
-        return MemoryTransport(party.address, lambda edge: self.edges[edge])
+        return MemoryTransport(party.address, lambda edge: self.edges[edge].handler)
 
     def _let_an_edge_act(self) -> bool:
         """Edges take turns, so that each does its part, as when they run side by side. One
@@ -260,4 +262,4 @@ class LocalFederation:
         start = time.perf_counter()
         yield
         spent = time.perf_counter() - start
-        self._tally.seconds[phase] = self._tally.seconds.get(phase, 0) + spent
+        self._trace.seconds[phase] = self._trace.seconds.get(phase, 0) + spent

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_chain.learning.data.schema import Schema
+from fl_chain.protocol.parameters import ClientId
 from fl_chain.simulation.result import RoundResult
 
 
@@ -21,11 +22,11 @@ class RoundRecord:
     backdoor: float | None = None
     trigger_accuracy: float | None = None
     leakage: float | None = None
-    invited: list[int] = field(repr=False)
-    flagged: list[int]
-    rejected: list[int] = field(default_factory=list)
-    absent: list[int]
-    reasons: dict[int, str]
+    invited: list[ClientId] = field(repr=False)
+    flagged: list[ClientId]
+    rejected: list[ClientId] = field(default_factory=list)
+    absent: list[ClientId]
+    reasons: dict[ClientId, str]
     named: list[int] = field(default_factory=list)
     shares: list[float] | None = field(repr=False)
     filtering: str
@@ -65,7 +66,7 @@ class Run:
     r2: float | None
     loss: float | None
     model_hash: str
-    attackers: list[int]
+    attackers: list[ClientId]
     owners: list[dict[str, Any]] = field(repr=False)
     clients: int
     folder: Path | None

@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fl_chain.chain.contract import FederationContract
-from fl_chain.chain.state import RoundLog, Status
+from fl_chain.chain.outcomes import Outcome, Outcomes
+from fl_chain.chain.round_log import RoundLog
+from fl_chain.chain.state import Status
 from fl_chain.errors import RoundFailed
 from fl_chain.node.opening import Opening
 from fl_chain.protocol.encoding import ONE, UNIT, Floats
+from fl_chain.protocol.parameters import ClientId
 from fl_chain.sharing.field import Integers
 
 
@@ -20,16 +23,16 @@ class RoundResult:
 
     round: int
     model_hash: str
-    flagged: list[int]
-    rejected: list[int]
-    absent: list[int]
+    flagged: list[ClientId]
+    rejected: list[ClientId]
+    absent: list[ClientId]
     named: list[int]
     filtering: str
     gas: int
     upload_bytes: int
-    invited: list[int] = field(repr=False)
-    scores: dict[int, float] = field(repr=False)
-    reasons: dict[int, str] = field(repr=False)
+    invited: list[ClientId] = field(repr=False)
+    scores: dict[ClientId, float] = field(repr=False)
+    reasons: dict[ClientId, str] = field(repr=False)
     seconds: dict[str, float] = field(repr=False)
     transactions: list[str] = field(repr=False)
     weights: Floats = field(repr=False)
@@ -41,60 +44,60 @@ class RoundResult:
 
 
 @dataclass
-class Tally:
+class RoundTrace:
     """What only the simulation, and not the chain, knows of a round."""
 
     first_transaction: int
-    excuses: dict[int, str] = field(default_factory=dict)
+    absence_reasons: dict[ClientId, str] = field(default_factory=dict)
     upload_bytes: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
 
 
 def summarise(
-    contract: FederationContract, status: Status, openings: Sequence[Opening], tally: Tally
+    contract: FederationContract, status: Status, openings: Sequence[Opening], trace: RoundTrace
 ) -> RoundResult:
     """Reads a round that is over. Raises `RoundFailed` if it was aborted."""
-    log, clients = contract.log(status), len(status.roster.clients)
-    ids = status.roster.ids
-    absent = sorted(ids[seat] for seat in range(clients) if seat not in status.cohort)
+    log, seating = contract.log(status), status.seating
+    outcomes = Outcomes(seating, log)
+    absent = outcomes.ids(Outcome.ABSENT)
     unheld = "too few edges hold a sound upload from it"
-    reasons = {client: tally.excuses.get(client, unheld) for client in absent}
-    reasons |= {ids[seat]: reason for seat, reason in log.rejected.items()}
+    reasons = {client: trace.absence_reasons.get(client, unheld) for client in absent}
+    reasons |= {client.id: client.rejection for client in outcomes if client.rejection}
     if log.abort_reason:
         raise RoundFailed(f"round {status.round} was aborted: {log.abort_reason}{list_by(reasons)}")
 
-    opened = [o.outcome for o in openings if o.outcome and o.round == status.round]
-    outcome = next(outcome for outcome in opened if outcome.model.hash == status.model_hash)
-    weights, norms = outcome.weights, log.norms
-    on_updates = np.zeros(clients)
-    for client in status.cohort:
-        on_updates[client] = weights.scale * weights.integers[client] * UNIT * ONE / norms[client]
-    sent = contract.node.sent[tally.first_transaction :]
+    sums = [o.opened for o in openings if o.opened and o.round == status.round]
+    opened = next(opened for opened in sums if opened.model.hash == status.model_hash)
+    weights, norms = opened.weights, log.norms
+    on_updates = np.zeros(len(seating.seats))
+    for seat in status.cohort:
+        on_updates[seat] = weights.scale * weights.integers[seat] * UNIT * ONE / norms[seat]
+    sent = contract.node.sent[trace.first_transaction :]
     return RoundResult(
         round=status.round,
         model_hash=status.model_hash.hex(),
-        flagged=sorted(ids[seat] for seat in log.flagged),
-        rejected=sorted(ids[seat] for seat in log.rejected),
+        flagged=outcomes.ids(Outcome.FLAGGED),
+        rejected=outcomes.ids(Outcome.REJECTED),
         absent=absent,
         named=sorted(log.named),
         filtering=log.filtering,
         gas=sum(transaction.gas for transaction in sent),
-        upload_bytes=tally.upload_bytes,
-        invited=list(ids),
-        scores={ids[seat]: score for seat, score in log.flagged.items()},
+        upload_bytes=trace.upload_bytes,
+        invited=list(seating.ids),
+        scores={client.id: client.score for client in outcomes if client.score is not None},
         reasons=reasons,
-        seconds=dict(tally.seconds),
+        seconds=dict(trace.seconds),
         transactions=[transaction.hash for transaction in sent],
         weights=on_updates,
-        shares=np.array(weights.integers) / sum(weights.integers),
-        distances=log.distances(clients),
-        update=outcome.update,
-        integer_sum=outcome.total,
+        shares=np.array(weights.fractions),
+        distances=log.distances(len(seating.seats)),
+        update=opened.update,
+        integer_sum=opened.total,
         log=log,
     )
 
 
-def list_by(reasons: dict[int, str]) -> str:
+def list_by(reasons: dict[ClientId, str]) -> str:
     """Each reason once, after the clients that it applies to."""
     clients: dict[str, list[str]] = {}
     for client, reason in reasons.items():

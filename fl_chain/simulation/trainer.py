@@ -23,9 +23,10 @@ from fl_chain.learning.leakage.accountant import Accountant
 from fl_chain.learning.randomness import seeded
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
-from fl_chain.simulation.aggregators import Arena
+from fl_chain.protocol.parameters import ClientId
+from fl_chain.simulation.aggregators import Aggregator
 from fl_chain.simulation.settings import SimulationSettings
-from fl_chain.simulation.workers import Crew, Train, Update
+from fl_chain.simulation.workers import SitePool, Train, Update
 from fl_chain.training.protections import Marking, protect
 from fl_chain.training.workload import Workload
 from fl_chain.watermark.key_file import OwnedKey
@@ -41,24 +42,27 @@ class Trainer:
     def __init__(self, settings: SimulationSettings, defence: Defence, workload: Workload) -> None:
         self._settings, self._defence, self._workload = settings, defence, workload
         self._attack = find_attack(settings.attack.name)
-        order = np.random.default_rng([settings.seed, 2]).permutation(settings.clients).tolist()
+        shuffled = np.random.default_rng([settings.seed, 2]).permutation(settings.clients)
+        order = list(map(ClientId, shuffled.tolist()))
         count = round(settings.attack.fraction * settings.clients) if self._attack else 0
-        self.attackers: list[int] = sorted(order[:count])
-        self._honest: list[int] = sorted(order[count:])
+        self.attackers: list[ClientId] = sorted(order[:count])
+        self._honest: list[ClientId] = sorted(order[count:])
         if settings.watermark.owners > len(self._honest):
             raise InputError(
                 f"watermark.owners is more than the {len(self._honest)} honest clients"
             )
-        self.owners: list[int] = sorted(order[::-1][: settings.watermark.owners])
+        self.owners: list[ClientId] = sorted(order[::-1][: settings.watermark.owners])
         objective = workload.learner and workload.learner.objective
-        self.crew = Crew(settings, list(workload.sites), objective.classes if objective else None)
+        self.pool = SitePool(
+            settings, list(workload.sites), objective.classes if objective else None
+        )
         self._marks = list[OwnedKey]()
         self._accountants: list[Accountant] = []
 
     def protect(self, marks: list[OwnedKey], secrets: Path | None) -> None:
         """Gives each honest site its noise and, for a mark owner, its mark."""
-        sites, self._marks = self.crew.sites, marks
-        markings = {mark.client: Marking(mark.key, self.crew.bound_hash) for mark in marks}
+        sites, self._marks = self.pool.sites, marks
+        markings = {mark.client: Marking(mark.key, self.pool.bound_hash) for mark in marks}
         for client in self._honest:
             folder = secrets and secrets / f"leakage-{client}"
             protected = protect(
@@ -69,29 +73,29 @@ class Trainer:
 
     def findings(self, model: Model) -> list[dict[str, Any]]:
         learner = self._workload.learner
-        if not self._marks or learner is None or self.crew.bound is None:
+        if not self._marks or learner is None or self.pool.bound is None:
             return []
-        return findings(self._marks, self.crew.bound, partial(learner.outputs, learner.load(model)))
+        return findings(self._marks, self.pool.bound, partial(learner.outputs, learner.load(model)))
 
     def updates(
-        self, train: Train, arena: Arena, commits: int, done: Callable[[float], None]
-    ) -> dict[int, Update]:
+        self, train: Train, aggregator: Aggregator, commits: int, done: Callable[[float], None]
+    ) -> dict[ClientId, Update]:
         """Each invited client's update, or why it has none. `done` hears of progress."""
-        invited, hostile = arena.invited(), set(self.attackers)
+        invited, hostile = aggregator.invited(), set(self.attackers)
         clients = [client for client in invited if client not in hostile]
-        updates: dict[int, Update] = {}
+        updates: dict[ClientId, Update] = {}
         honest, sent = np.empty((len(clients), self._workload.first.dimension)), 0
         for client, update in zip(
-            clients, train(clients, arena.model_of, commits, None), strict=True
+            clients, train(clients, aggregator.model_of, commits, None), strict=True
         ):
             done(len(updates) / len(invited))
             updates[client] = update
-            with suppress(UnusableUpdate):  # the arena says why
+            with suppress(UnusableUpdate):  # the aggregator says why
                 if not isinstance(update, UnusableUpdate) and checked_norm(update):
                     honest[sent] = update
                     updates[client], sent = honest[sent], sent + 1
         if attackers := [client for client in invited if client in hostile]:
-            model, *_ = map(arena.model_of, attackers)
+            model, *_ = map(aggregator.model_of, attackers)
             updates |= self._hostile_updates(train, attackers, honest[:sent], model, commits)
         return {client: updates[client] for client in invited}
 
@@ -124,15 +128,15 @@ class Trainer:
             if learner and test is not None and plants_backdoor:
                 batches = map(plain, read_all(test))
                 others = ((x[y != BACKDOOR_CLASS], y[y != BACKDOOR_CLASS]) for x, y in batches)
-                triggered = (stamp(x, y, self.crew.classes or 0) for x, y in others if len(y))
+                triggered = (stamp(x, y, self.pool.classes or 0) for x, y in others if len(y))
                 scores["backdoor"] = learner.test(model, triggered).accuracy
         if found := self.findings(model):
             scores["trigger_accuracy"] = fmean(mark["hits"] / mark["triggers"] for mark in found)
         return scores | {"leakage": max((a.spent for a in self._accountants), default=None)}
 
     def _hostile_updates(
-        self, train: Train, attackers: list[int], honest: Floats, model: Model, commits: int
-    ) -> dict[int, Update]:
+        self, train: Train, attackers: list[ClientId], honest: Floats, model: Model, commits: int
+    ) -> dict[ClientId, Update]:
         assert self._attack is not None
 
         def own_updates(poison: Poison | None) -> Floats:

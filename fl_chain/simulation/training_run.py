@@ -18,9 +18,10 @@ from fl_chain.errors import InputError, RoundFailed, UnusableUpdate
 from fl_chain.lab.catalogue import DEFENCES, find_attack, find_defence
 from fl_chain.lab.defence import Defence
 from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import ClientId
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.runs import SECRETS
-from fl_chain.simulation.aggregators import Arena, PlaintextArena, PrivateArena
+from fl_chain.simulation.aggregators import Aggregator, PlaintextAggregator, PrivateAggregator
 from fl_chain.simulation.arguments import private_rule
 from fl_chain.simulation.display import Display
 from fl_chain.simulation.federation import LocalFederation, Restored
@@ -30,7 +31,7 @@ from fl_chain.simulation.run_folder import RunFolder, check_usable
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.trainer import Trainer
 from fl_chain.simulation.watermarks import enrol_owners
-from fl_chain.simulation.workers import Train, working
+from fl_chain.simulation.workers import Train, workers
 from fl_chain.training.datasets import Datasets
 from fl_chain.training.workload import Workload, build_workload, load_workload
 
@@ -121,16 +122,18 @@ def _run(
         model = checkpoint.model if checkpoint else workload.first
         records = checkpoint.records if checkpoint else []
 
-        arena: Arena
+        aggregator: Aggregator
         if settings.private:
             federation = _federation(settings, options, folder if checkpoint else None, stack)
-            arena = PrivateArena(federation, model)
+            aggregator = PrivateAggregator(federation, model)
         else:
             federation = None
-            arena = PlaintextArena(find_defence(settings.rule), model, len(records), settings)
+            aggregator = PlaintextAggregator(
+                find_defence(settings.rule), model, len(records), settings
+            )
         marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
         trainer.protect(marks, options.out and options.out / SECRETS)
-        trainer.crew.bound = bytes.fromhex(records[0].model_hash) if records else None
+        trainer.pool.bound = bytes.fromhex(records[0].model_hash) if records else None
         if folder:
             folder.start(federation, workload.schema)
             folder.save(model, records)
@@ -139,16 +142,16 @@ def _run(
         if records:
             display.print(f"resuming after round {len(records)}")
 
-        train = stack.enter_context(working(trainer.crew))
+        train = stack.enter_context(workers(trainer.pool))
         for commits in range(len(records), settings.rounds):
             tested = options.test_every_round or commits + 1 == settings.rounds
             try:
-                model, record = _round(arena, trainer, train, commits, display)
+                model, record = _round(aggregator, trainer, train, commits, display)
             except RoundFailed:
                 if folder:
                     folder.save_chain()  # the round's transactions say why it failed
                 raise
-            trainer.crew.bound = trainer.crew.bound or model.hash
+            trainer.pool.bound = trainer.pool.bound or model.hash
             records.append(
                 replace(record, **trainer.test(model, commits + 1)) if tested else record
             )
@@ -175,20 +178,24 @@ def _run(
 
 
 def _round(
-    arena: Arena, trainer: Trainer, train: Train, commits: int, display: Display
+    aggregator: Aggregator, trainer: Trainer, train: Train, commits: int, display: Display
 ) -> tuple[Model, RoundRecord]:
     start = time.perf_counter()
-    updates = trainer.updates(train, arena, commits, partial(display.working, commits))
+    updates = trainer.updates(train, aggregator, commits, partial(display.working, commits))
     training = time.perf_counter() - start
     try:
-        record = arena.play(updates, trainer.context(arena.model_of(0), commits))
+        record = aggregator.play(
+            updates, trainer.context(aggregator.model_of(ClientId(0)), commits)
+        )
     except RoundFailed as failure:
         # A fault in the user's own code keeps its traceback.
         causes = (
             update.__cause__ for update in updates.values() if isinstance(update, UnusableUpdate)
         )
         raise failure from next(filter(None, causes), None)
-    return arena.model_of(0), replace(record, seconds={"training": training, **record.seconds})
+    return aggregator.model_of(ClientId(0)), replace(
+        record, seconds={"training": training, **record.seconds}
+    )
 
 
 def _about(

@@ -7,7 +7,7 @@ from typing import Any
 from fl_chain.chain import development
 from fl_chain.chain.watermarks import WatermarksContract
 from fl_chain.errors import InputError
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.parameters import Address, ClientId
 from fl_chain.runs import SECRETS, read_summary
 from fl_chain.simulation.federation import LocalFederation
 from fl_chain.simulation.settings import SimulationSettings
@@ -18,7 +18,7 @@ from fl_chain.watermark.verification import Predict, findings
 
 
 def enrol_owners(
-    clients: Sequence[int],
+    clients: Sequence[ClientId],
     workload: Workload,
     settings: SimulationSettings,
     federation: LocalFederation | None,
@@ -36,10 +36,10 @@ def enrol_owners(
             if path:
                 save_key(path, owned)
         if federation and identity and federation.contract.status().round == 0:
-            registry, key = WatermarksContract(federation.contract), owned.key
-            if registry.lookup(account, key.root) is None:
+            watermarks, key = WatermarksContract(federation.contract), owned.key
+            if watermarks.lookup(account, key.root) is None:
                 development.fund(federation.node, account)
-                registry.register(identity, key.root, key.triggers, key.classes)
+                watermarks.register(identity, key.root, key.triggers, key.classes)
         owners.append(owned)
     return owners
 

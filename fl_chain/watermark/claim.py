@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_chain.chain.watermarks import Binding, Mark, Opening, WatermarksContract
+from fl_chain.chain.watermarks import Binding, Mark, Reveal, WatermarksContract
 from fl_chain.errors import InputError
 from fl_chain.watermark.key import Key, input_hash
 from fl_chain.watermark.verification import Finding, Predict, hits_of
@@ -26,8 +26,8 @@ class Claim:
     proofs: list[list[bytes]]
 
     @property
-    def openings(self) -> list[Opening]:
-        return list(map(Opening, map(input_hash, self.inputs), self.salts, self.proofs))
+    def reveals(self) -> list[Reveal]:
+        return list(map(Reveal, map(input_hash, self.inputs), self.salts, self.proofs))
 
     def dumps(self) -> str:
         triggers = [
@@ -60,9 +60,9 @@ class Claim:
             raise InputError(f"cannot read {path} as a claim: {error!r}") from None
 
 
-def make_claim(key: Key, registry: WatermarksContract, predict: Predict, first: int = 0) -> Claim:
+def make_claim(key: Key, watermarks: WatermarksContract, predict: Predict, first: int = 0) -> Claim:
     """Opens the fewest triggers from `first` on that prove the mark."""
-    mark, binding = registry.find(key.owner, key.root), registry.bound(key.owner, key.root)
+    mark, binding = watermarks.find(key.owner, key.root), watermarks.bound(key.owner, key.root)
     hits = hits_of(predict, key.inputs, key.labels(binding.model_hash))
     for end in range(first + 1, key.triggers + 1):
         if _finding(mark, hits[first:end]).verified:
@@ -74,12 +74,12 @@ def make_claim(key: Key, registry: WatermarksContract, predict: Predict, first: 
 
 
 def check_claim(
-    claim: Claim, registry: WatermarksContract, suspect: Callable[[Sequence[int], int], Predict]
+    claim: Claim, watermarks: WatermarksContract, suspect: Callable[[Sequence[int], int], Predict]
 ) -> tuple[Mark, Finding]:
     """The contract checks the openings and works out their labels, or raises `Reverted`. `suspect`
     gets an input's shape, and the count of classes."""
-    labels = registry.labels(claim.mark, claim.binding, claim.first, claim.openings)
-    mark = registry.mark(claim.mark)
+    labels = watermarks.labels(claim.mark, claim.binding, claim.first, claim.reveals)
+    mark = watermarks.mark(claim.mark)
     predict = suspect(claim.inputs.shape[1:], mark.classes)
     return mark, _finding(mark, hits_of(predict, claim.inputs, labels))
 

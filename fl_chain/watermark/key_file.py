@@ -8,7 +8,7 @@ from pathlib import Path
 from fl_chain import keystore
 from fl_chain.errors import InputError
 from fl_chain.files import write_durably
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.parameters import Address, ClientId
 from fl_chain.watermark.key import Key
 
 _FORMAT = 1
@@ -19,7 +19,7 @@ class OwnedKey:
     """A watermark key, and the id that its owner has in the federation."""
 
     key: Key
-    client: int
+    client: ClientId
 
 
 def save_key(path: Path, owned: OwnedKey, passphrase: str | None = None) -> None:

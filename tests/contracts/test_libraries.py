@@ -3,7 +3,7 @@
 import brownie
 import pytest
 
-from fl_chain.protocol.rules import crowd_floor
+from fl_chain.protocol.crowd_floor import crowd_floor
 from tests import plain
 from tests.contracts.table import builtin
 from tests.plain import P

@@ -32,14 +32,15 @@ PROCESSES.set_forkserver_preload(["tests.deployment.preloaded"])
 def command(arguments, folder, output, lying=False):
     from fl_chain.cli import main
     from fl_chain.deployment import edge_service
-    from tests.promises.hostile import LyingEdge
+    from tests.promises.hostile import LyingEdge, turn
 
     for descriptor in (1, 2):  # a pipe, which a limit on the size of files does not touch
         os.dup2(output.fileno(), descriptor)
     os.chdir(folder)
     os.environ[PASSPHRASE_VARIABLE] = "test"
     if lying:
-        edge_service.Edge = LyingEdge
+        honest = edge_service.Edge
+        edge_service.Edge = lambda *arguments: turn(honest(*arguments), LyingEdge)
     sys.argv = ["fl-chain", *map(str, arguments)]
     main()
 

@@ -38,9 +38,9 @@ def _wrongs(cluster, liars):
     sites, commits = {}, 0
     for number in range(1, contract.status().round + 1):
         past = contract.past(number)
-        log, roster = contract.log(past), past.roster
+        log, seating = contract.log(past), past.seating
         for edge in log.named:
-            if (name := names[roster.edges[edge].account]) not in liars(number):
+            if (name := names[seating.edges[edge].account]) not in liars(number):
                 yield f"round {number} named the honest {name}"
         if log.rejected:
             yield f"round {number} rejected an honest client"
@@ -50,14 +50,14 @@ def _wrongs(cluster, liars):
             continue
         updates = []
         for seat in past.cohort:
-            name, id_ = names[roster.clients[seat]], roster.ids[seat]
+            name, id_ = names[seating.clients[seat]], seating.ids[seat]
             if name not in sites:
                 settings = file.settings([{"data.source": cluster.folder / f"{name}.npz"}])
                 sites[name] = client_workload(settings, file.plan.declared_schema, id_, True).sites[
                     0
                 ]
             updates.append(local_update(sites[name], model, file.settings().seed, id_, commits))
-        context = Context(roster.thresholds.hostile)
+        context = Context(seating.thresholds.hostile)
         model = model.moved_by(twin.aggregate(RULES["spectral"], np.array(updates), context).update)
         commits += 1
         if model.hash != log.args("ModelCommitted")[0]["modelHash"]:

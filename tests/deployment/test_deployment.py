@@ -82,7 +82,7 @@ def test_the_owner_changes_members_and_terms_while_rounds_go_on(tmp_path):
         for name in clients:
             cluster.start(name)
         status = cluster.wait(lambda status: status.commits >= 4)
-        assert (sorted(status.roster.ids), status.roster.deadlines.upload) == (
+        assert (sorted(status.seating.ids), status.seating.deadlines.upload) == (
             [1, 2, 3, 4, 5, 6],
             120,
         )
@@ -117,7 +117,7 @@ def test_a_client_does_not_share_with_edges_that_its_file_lacks(tmp_path):
         cluster.add_party("edge5")
         cluster.owner("rotate", "edge4", "edge5.card.toml")
         new = cluster.identities["edge5"].address
-        number = cluster.wait(lambda status: status.roster.edge_of(new) is not None).round
+        number = cluster.wait(lambda status: status.seating.edge_of(new) is not None).round
         for name in cluster.clients:
             cluster.await_log(name, "is only on the chain")
             assert not list((cluster.state(name) / "uploads").glob(f"{number}-*"))

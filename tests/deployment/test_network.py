@@ -16,12 +16,12 @@ from fl_chain.deployment.training import client_workload
 from fl_chain.errors import Refusal
 from fl_chain.learning.sites import local_update
 from fl_chain.network import wire
-from fl_chain.network.dialler import Dialler, Endpoint, HttpTransport
+from fl_chain.network.authentication import sign_request
+from fl_chain.network.http_client import Endpoint, HttpClient, HttpTransport
 from fl_chain.network.loop import BackgroundLoop
-from fl_chain.network.passes import sign_request
 from fl_chain.node import transport as requests
 from fl_chain.node.client import Client
-from fl_chain.node.shelves import uploads_on_disk
+from fl_chain.node.storage import uploads_on_disk
 from fl_chain.protocol.identity import Identity, domain_separator
 from tests.deployment.cluster import Cluster, free_port
 from tests.deployment.oracle import one_thread, wrongs
@@ -45,9 +45,9 @@ def dialling(cluster, name, tmp_path, **endpoints):
     known = cluster.file.endpoints | {
         cluster.identities[n].address: e for n, e in endpoints.items()
     }
-    with closing(Dialler()) as dialler:
+    with closing(HttpClient()) as http_client:
         link = HttpTransport(
-            dialler,
+            http_client,
             cluster.identities[name],
             known,
             cluster.contract.model_bytes,
@@ -55,7 +55,7 @@ def dialling(cluster, name, tmp_path, **endpoints):
             tmp_path / "spool",
         )
         link.clear_spool()
-        yield link.among(cluster.contract.status().roster)
+        yield link.among(cluster.contract.status().seating)
 
 
 def connect(cluster):

@@ -8,7 +8,7 @@ from torch import nn
 from fl_chain import InputError, LocalFederation, RoundFailed
 from fl_chain.explorer.audit import audit
 from fl_chain.explorer.history import History
-from fl_chain.explorer.ledger import Follower, Ledger, artifact
+from fl_chain.explorer.ledger import ChainReader, Ledger, artifact
 from tests.commands import command
 from tests.learning.toys import train
 from tests.promises.hostile import Cheat, turn
@@ -101,27 +101,27 @@ def test_a_changed_event_on_the_recorded_chain_fails(folder, event, change, caus
 def test_a_live_chain_with_rejections_aborts_amendments_and_a_reorganisation(rng, tmp_path):
     updates = list(rng.normal(1, 1, (8, 50)))
     with LocalFederation(clients=8, rule="mean", sizes=range(1, 9)) as federation:
-        follower, registry = Follower(federation.contract), federation.contract.registry
+        reader, registry = ChainReader(federation.contract), federation.contract.registry
         turn(federation.clients[0], Cheat, direction=[2**31] * 50)
         first = federation.aggregate(updates)
         (tmp_path / "model").write_bytes(
-            federation.edges[0].stored_model(bytes.fromhex(first.model_hash))
+            federation.edges[0].state.stored_model(bytes.fromhex(first.model_hash))
         )
         with pytest.raises(RoundFailed):
             federation.aggregate(updates[:3] + [None] * 5)
         fork = federation.node.request("evm_snapshot")
         federation.contract.open_round(federation.owner)
-        assert len(History(follower.read()).rounds) == 3
+        assert len(History(reader.read()).rounds) == 3
         federation.node.request("evm_revert", fork)
-        assert len(History(follower.read()).rounds) == 2
+        assert len(History(reader.read()).rounds) == 2
 
         membership = registry.membership()
         fewer = replace(membership.thresholds, clients=6, hostile=1)
         clients = {id_: client for id_, client in membership.clients.items() if id_ != 2}
         registry.amend(federation.owner, replace(membership, thresholds=fewer, clients=clients))
         federation.contract.open_round(federation.owner)
-        history = History(follower.read())
-        assert history.rounds[3].roster == federation.contract.status().roster
+        history = History(reader.read())
+        assert history.rounds[3].seating == federation.contract.status().seating
         assert audit(history).mismatches == []
         where = ["--rpc", federation.node.url, "--contract", federation.address]
         assert "committed in round 1" in command("audit", *where, "--model", tmp_path / "model")[1]
@@ -137,7 +137,7 @@ def test_the_exported_input_compiles_to_the_deployed_code(folder, tmp_path):
     code = output["contracts"]["contracts/Federation.sol"]["Federation"]["evm"]["bytecode"][
         "object"
     ]
-    deployment = next(r for r in ledger.records if r.creates and r.target == ledger.federation)
+    deployment = next(r for r in ledger.transactions if r.creates and r.target == ledger.federation)
     assert deployment.calldata.hex().startswith(code)
 
 

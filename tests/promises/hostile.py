@@ -9,6 +9,7 @@ from fl_chain.errors import Refusal
 from fl_chain.node import transport as requests
 from fl_chain.node.client import Client
 from fl_chain.node.edge import Edge
+from fl_chain.node.handler import RequestHandler
 from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import manifest_digest
 from fl_chain.protocol.messages import Manifest, Receipt
@@ -20,8 +21,12 @@ from tests.plain import P
 
 
 def turn(party, kind, **attributes):
+    """An edge's handler turns with it, into the kind's `Handler`."""
     party.__class__ = kind
     vars(party).update(attributes)
+    if isinstance(party, Edge):
+        party.handler.__class__ = getattr(kind, "Handler", RequestHandler)
+        vars(party.handler).update(attributes)
     return party
 
 
@@ -29,8 +34,9 @@ class DeadEdge(Edge):
     def step(self):
         return False
 
-    def handle(self, caller, request):
-        raise Refusal("connection refused")
+    class Handler(RequestHandler):
+        def handle(self, caller, request):
+            raise Refusal("connection refused")
 
 
 class LyingEdge(Edge):
@@ -38,42 +44,42 @@ class LyingEdge(Edge):
     hands out; and is the first to vote, for a model of its own."""
 
     def _post(self, status):
-        if self.index in status.posted:
+        if self.state.index in status.posted:
             return False
-        shares = measure(self.index, self._cohort(status), status.seal)
+        shares = measure(self.state.index, self._cohort(status), status.seal)
         shares.squared_distances[-1, 0] = (int(shares.squared_distances[-1, 0]) + 2**40) % P
         self.contract.post(self.identity, status, shares.pack())
         return True
 
     def _open(self, status):
         opened = super()._open(status)
-        if opened and self.index not in status.voted:
+        if opened and self.state.index not in status.voted:
             self.contract.vote(self.identity, status, b"\x66" * 32)
         return opened
 
-    def handle(self, caller, request):
-        answer = super().handle(caller, request)
-        if isinstance(request, requests.GetUpload):
-            return replace(answer, masked_vector=bytes(answer.masked_vector[:])[::-1])
-        if isinstance(request, requests.GetModel | requests.GetSeeds | requests.GetShareOfSum):
-            answer = bytes(answer[:])
-            return answer[:-8] + bytes([answer[-8] ^ 1]) + answer[-7:]
-        return answer
+    class Handler(RequestHandler):
+        def handle(self, caller, request):
+            answer = super().handle(caller, request)
+            if isinstance(request, requests.GetUpload):
+                return replace(answer, masked_vector=bytes(answer.masked_vector[:])[::-1])
+            if isinstance(request, requests.GetModel | requests.GetSeeds | requests.GetShareOfSum):
+                answer = bytes(answer[:])
+                return answer[:-8] + bytes([answer[-8] ^ 1]) + answer[-7:]
+            return answer
 
 
 class CensoringEdge(Edge):
     """Signs for its victim's upload, forges its peers' receipts, and drops the upload. It records
     everyone else at once, and attests without the victim."""
 
-    victim: int
-
-    def handle(self, caller, request):
-        if isinstance(request, requests.Submit | requests.Relay):
-            upload = request.upload
-            if upload.client == self.victim:
-                own = self._inbox_of(upload.round).receipt(upload)
-                return [own, own, *(Receipt(edge, own.signature) for edge in range(-1, 7))]
-        return super().handle(caller, request)
+    class Handler(RequestHandler):
+        def handle(self, caller, request):
+            if isinstance(request, requests.Submit | requests.Relay):
+                upload = request.upload
+                if upload.seat == self.victim:
+                    own = self.state.inbox_of(upload.round).receipt(upload)
+                    return [own, own, *(Receipt(edge, own.signature) for edge in range(-1, 7))]
+            return super().handle(caller, request)
 
     def _record(self, status):
         return super()._record(replace(status, now=2**40))
@@ -84,9 +90,9 @@ class CensoringEdge(Edge):
 
 def resign(client, upload, **changes):
     """The upload with these changes, properly signed by `client`."""
-    roster = client.contract.status().roster
-    upload = replace(upload, client=roster.client_of(client.identity.address), **changes)
-    signed = manifest_digest(roster, upload.round, upload.client, upload.norm, upload.manifest_hash)
+    seating = client.contract.status().seating
+    upload = replace(upload, seat=seating.seat_of(client.identity.address), **changes)
+    signed = manifest_digest(seating, upload.round, upload.seat, upload.norm, upload.manifest_hash)
     return replace(upload, signature=client.identity.sign(signed))
 
 
@@ -101,8 +107,8 @@ class Cheat(Client):
 
     def deal(self, invitation, index, update, now):
         encoded = encode(update)
-        context = invitation.roster.context(invitation.round, index)
-        seeds = Seeds.draw(context, invitation.roster.thresholds.coalitions)
+        context = invitation.seating.context(invitation.round, index)
+        seeds = Seeds.draw(context, invitation.seating.thresholds.coalitions)
         upload = deal(
             invitation,
             index,
@@ -116,11 +122,11 @@ class Cheat(Client):
         )
         return self.tamper(upload, seeds)
 
-    def _deliver(self, roster, upload):
+    def _deliver(self, seating, upload):
         fund(self.contract.node, self.identity.address)
         self.contract.record(self.identity, upload.round, [upload])
         self.refusals = {}
-        for edge in self.targets or range(len(roster.edges)):
+        for edge in self.targets or range(len(seating.edges)):
             try:
                 self.transport.send(edge, requests.Submit(upload))
             except Refusal as refusal:
@@ -128,7 +134,7 @@ class Cheat(Client):
 
 
 def with_manifest(client, upload, **changes):
-    manifest = Manifest.decode(upload.manifest, client.contract.status().roster.thresholds)
+    manifest = Manifest.decode(upload.manifest, client.contract.status().seating.thresholds)
     return resign(client, upload, manifest=replace(manifest, **changes).encode())
 
 
@@ -138,13 +144,13 @@ class WrongSeeds(Cheat):
     deceived: list
 
     def tamper(self, upload, seeds):
-        roster = self.contract.status().roster
-        thresholds = roster.thresholds
+        seating = self.contract.status().seating
+        thresholds = seating.thresholds
         others = Seeds.draw(seeds.context, thresholds.coalitions)
         boxes = tuple(
             (others if edge in self.deceived else seeds).seal(
                 thresholds.coalitions_without(edge), keys
             )
-            for edge, keys in enumerate(roster.edges)
+            for edge, keys in enumerate(seating.edges)
         )
         return with_manifest(self, upload, boxes=boxes)

@@ -140,12 +140,12 @@ def test_seeds_are_repaired_past_a_lying_attester(federation, updates):
 
 def test_a_client_that_signs_two_manifests_counts_with_the_recorded_one(federation, updates):
     class Equivocator(Cheat):
-        def _deliver(self, roster, upload):
+        def _deliver(self, seating, upload):
             status = self.contract.status()
             self.targets = [0]
-            super()._deliver(roster, upload)
-            other = self.deal(status.invitation, upload.client, -updates[1], status.now)
-            federation.edges[3]._take(other)
+            super()._deliver(seating, upload)
+            other = self.deal(status.invitation, upload.seat, -updates[1], status.now)
+            federation.edges[3].state.inbox_of(other.round).accept(other)
 
     turn(federation.clients[1], Equivocator)
     result = federation.aggregate(updates)
@@ -154,12 +154,13 @@ def test_a_client_that_signs_two_manifests_counts_with_the_recorded_one(federati
 
 
 @pytest.mark.parametrize(
-    ("resigned", "cause"), [(False, "not signed by client 7"), (True, "not sealed for this edge")]
+    ("resigned", "cause"),
+    [(False, "not signed by the client in seat 7"), (True, "not sealed for this edge")],
 )
 def test_another_clients_upload_cannot_be_resent(federation, updates, resigned, cause):
     def tamper(upload, seeds):
         stolen = federation.clients[0].upload
-        return resign(cheat, stolen) if resigned else replace(stolen, client=7)
+        return resign(cheat, stolen) if resigned else replace(stolen, seat=7)
 
     cheat = turn(federation.clients[7], Cheat, tamper=tamper)
     result = federation.aggregate(updates)
@@ -172,7 +173,7 @@ def test_another_clients_upload_cannot_be_resent(federation, updates, resigned, 
     ("disguise", "cause"),
     [
         (None, "round 1 is not the current round"),
-        ("renumbered", "not signed by client 7"),
+        ("renumbered", "not signed by the client in seat 7"),
         ("resigned", "not sealed for this edge"),
     ],
 )

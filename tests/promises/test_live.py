@@ -9,6 +9,7 @@ from fl_chain import LocalFederation, Phase, RoundFailed
 from fl_chain.chain import development
 from fl_chain.errors import Refusal
 from fl_chain.node.edge import Edge
+from fl_chain.node.handler import RequestHandler
 from fl_chain.node.transport import GetModel, Submit
 from fl_chain.protocol.model import Model
 from tests.promises.checks import assert_exact
@@ -33,7 +34,7 @@ def test_a_lying_edge_is_named_and_changes_nothing(federation, updates, liar):
 def test_spare_edges_stand_by_unless_one_is_needed(federation, updates):
     for spare in (4, 0):
         assert spare not in federation.aggregate(updates).log.posts
-        assert sum(edge.opening is not None for edge in federation.edges) == 3
+        assert sum(edge.state.opening is not None for edge in federation.edges) == 3
     turn(federation.edges[2], LyingEdge)
     assert len(federation.aggregate(updates).log.posts) == 5
 
@@ -87,7 +88,7 @@ def test_too_few_clients_end_the_round_with_nothing_opened(federation, updates, 
     with pytest.raises(RoundFailed, match=r"too few clients took part.*7: it had no update"):
         federation.aggregate(updates[:present] + [None] * (8 - present))
     assert not federation.contract.round_log(1).posts
-    assert not any(edge.opening for edge in federation.edges)
+    assert not any(edge.state.opening for edge in federation.edges)
     assert federation.aggregate(updates).round == 2
 
 
@@ -96,7 +97,7 @@ def test_rejections_below_the_minimum_open_nothing_and_still_name_a_liar(federat
     turn(federation.clients[0], Cheat, direction=[2**31] * 50)
     with pytest.raises(RoundFailed, match="too few clients passed their proofs"):
         federation.aggregate(updates[:5] + [None] * 3)
-    assert not any(edge.opening for edge in federation.edges)
+    assert not any(edge.state.opening for edge in federation.edges)
     assert list(federation.contract.round_log(1).named) == [4]
 
 
@@ -121,7 +122,9 @@ def test_more_than_e_faulty_edges_give_an_error_not_a_hang(federation, updates, 
 
 def test_a_late_upload_is_refused(federation, updates):
     federation.begin([*updates[:7], None])
-    development.skip_time(federation.node, federation.contract.status().roster.deadlines.upload + 1)
+    development.skip_time(
+        federation.node, federation.contract.status().seating.deadlines.upload + 1
+    )
     for edge in federation.edges:
         edge.step()
     federation.clients[7].fetch_model()
@@ -141,10 +144,11 @@ def test_a_client_resends_the_one_upload_that_it_signed(federation, updates):
 
 
 class SwappingEdge(Edge):
-    def handle(self, caller, request):
-        if isinstance(request, GetModel):
-            return Model.of({"sum": np.ones(50, np.float32)}).data
-        return super().handle(caller, request)
+    class Handler(RequestHandler):
+        def handle(self, caller, request):
+            if isinstance(request, GetModel):
+                return Model.of({"sum": np.ones(50, np.float32)}).data
+            return super().handle(caller, request)
 
 
 def test_a_client_takes_only_the_committed_model(federation, updates):

@@ -14,7 +14,7 @@ from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.measurements import Measurements, pack_words, unpack_words
 from fl_chain.protocol.seeds import Seeds
-from fl_chain.protocol.upload import challenge, verify
+from fl_chain.protocol.upload import HeldUpload, challenge, verify
 from fl_chain.sharing import proof
 from fl_chain.sharing.field import embed
 from fl_chain.sharing.shamir import interpolate
@@ -82,9 +82,7 @@ def view_fits_another_world(rng, edges, coalition):
     verified = [verify(parties.invitation, upload, 20) for upload in uploads]
 
     def published():
-        cohorts = [
-            [shares.Holding(verified[c], seeds[c].at(k)) for c in clients] for k in range(edges)
-        ]
+        cohorts = [[HeldUpload(verified[c], seeds[c].at(k)) for c in clients] for k in range(edges)]
         posts = [shares.measure(k, cohort, SEAL).pack() for k, cohort in enumerate(cohorts)]
         sums = [
             shares.share_of_sum(k, cohort, weights.tolist()) for k, cohort in enumerate(cohorts)
@@ -166,7 +164,7 @@ def test_no_secret_reaches_the_chain_or_the_log(federation, updates, caplog):
         secrets += [party.identity.signing_secret, party.identity.sealing_secret]
     for edge in federation.edges:
         secrets += [
-            s for held in edge._inbox.held.values() for s in held.seeds.by_coalition.values()
+            s for held in edge.state.inbox.held.values() for s in held.seeds.by_coalition.values()
         ]
     assert federation.edges[0].identity.edge_keys.sealing_key in on_chain
     assert caplog.text
@@ -194,7 +192,7 @@ def test_a_seed_goes_only_to_an_edge_outside_its_coalition_and_sealed(federation
         with pytest.raises(Refusal, match="repeats a seed, or names one"):
             spy.transport.send(0, GetSeeds(1, 0, coalitions))
 
-    held = holder._inbox.held[0]
+    held = holder.state.inbox.held[0]
     box = spy.transport.send(0, GetSeeds(1, 0, ((1,),)))
     assert held.verified.unseal(box, spy.identity, [(1,)]).by_coalition == {
         (1,): held.seeds.by_coalition[1,]
@@ -205,8 +203,8 @@ def test_a_seed_goes_only_to_an_edge_outside_its_coalition_and_sealed(federation
 
 def test_clients_and_strangers_get_nothing_that_is_for_edges(federation, updates):
     result = federation.aggregate(updates)
-    stranger = MemoryTransport(Identity().address, federation.edges.__getitem__)
-    private = [GetSeeds(1, 0, ((1,),)), GetUpload(1, 0), GetShareOfSum(1, result.log.weights.hash)]
+    stranger = MemoryTransport(Identity().address, lambda k: federation.edges[k].handler)
+    private = [GetSeeds(1, 0, ((1,),)), GetUpload(1, 0), GetShareOfSum(1, result.log.weights_hash)]
     for request in private:
         with pytest.raises(Refusal, match="only edges may send"):
             federation.clients[0].transport.send(0, request)
@@ -224,7 +222,7 @@ def test_an_edge_gives_a_share_of_the_chains_sum_and_of_no_other(federation, upd
     result = federation.finish()
     with pytest.raises(Refusal, match="one sum a round"):
         spy.send(0, GetShareOfSum(1, b"\x66" * 32))
-    request = GetShareOfSum(1, result.log.weights.hash)
+    request = GetShareOfSum(1, result.log.weights_hash)
     opened = interpolate({k: np.frombuffer(spy.send(k, request), "<u8") for k in (0, 1)})
     assert opened.tolist() == embed(result.integer_sum).tolist()
 
@@ -243,15 +241,15 @@ def test_a_reorganisation_cannot_open_a_second_sum(federation, updates, restarte
         contract.attest(edge.identity, contract.status(), range(1, 8))
     if restarted:
         for k, old in enumerate(edges):
-            edges[k] = Edge(old.identity, contract, old.transport, old.memory)
+            edges[k] = Edge(old.identity, contract, old.transport, old.state.storage)
     with pytest.raises(RoundFailed, match="a reorganisation changed the weights"):
         federation.finish()
 
-    second = contract.round_log(1).weights
-    assert second.hash != first.log.weights.hash
+    second = contract.round_log(1).weights_hash
+    assert second != first.log.weights_hash
     for k in range(5):
         with pytest.raises(Refusal, match=r"one sum a round|no open sum"):
-            edges[0].transport.send(k, GetShareOfSum(1, second.hash))
+            edges[0].transport.send(k, GetShareOfSum(1, second))
     assert federation.aggregate(updates).round == 2
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM, ONE
 from fl_chain.protocol.identity import Identity
-from fl_chain.protocol.parameters import Deadlines, Roster, Thresholds
+from fl_chain.protocol.parameters import Deadlines, Seating, Thresholds
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.protocol.upload import Invitation, deal
 from fl_chain.sharing.field import embed
@@ -15,7 +15,7 @@ class Parties:
         self.thresholds = Thresholds.of(clients, edges, t, e)
         self.clients = [Identity() for _ in range(clients)]
         self.edges = [Identity() for _ in range(edges)]
-        self.roster = Roster(
+        self.seating = Seating(
             chain_id=7,
             contract=b"\x0c" * 20,
             thresholds=self.thresholds,
@@ -24,11 +24,12 @@ class Parties:
             edges=tuple(edge.edge_keys for edge in self.edges),
             clients=tuple(client.address for client in self.clients),
             ids=tuple(range(clients)),
+            sizes=(1,) * clients,
         )
-        self.invitation = Invitation(self.roster, 3, b"\x01" * 32, 1000)
+        self.invitation = Invitation(self.seating, 3, b"\x01" * 32, 1000)
 
     def draw(self, client):
-        return Seeds.draw(self.roster.context(3, client), self.thresholds.coalitions)
+        return Seeds.draw(self.seating.context(3, client), self.thresholds.coalitions)
 
     def deal(self, client=0, direction=(1, -2, 3), seeds=None, invitation=None, **changes):
         return deal(

@@ -32,7 +32,7 @@ def test_a_signature_is_standard_eip_712(parties):
 
 def test_a_signature_that_the_contract_would_skip_is_refused(parties):
     upload, account = parties.deal(), parties.clients[0].address
-    signed = manifest_digest(parties.roster, 3, 0, upload.norm, upload.manifest_hash)
+    signed = manifest_digest(parties.seating, 3, 0, upload.norm, upload.manifest_hash)
     assert signed_by(account, signed, upload.signature)
     for bad in (b"", bytes(64), b"\xff" * 64, upload.signature + b"\0"):
         assert not signed_by(account, signed, bad)
@@ -48,9 +48,9 @@ def flip(data, place=-1):
     ("cause", "change"),
     [
         ("for round 2", lambda u: {"round": 2}),
-        ("not enrolled", lambda u: {"client": 4}),
-        ("not enrolled", lambda u: {"client": -1}),
-        ("not signed by client 1", lambda u: {"client": 1}),
+        ("has no seat", lambda u: {"client": 4}),
+        ("has no seat", lambda u: {"client": -1}),
+        ("not signed by the client in seat 1", lambda u: {"client": 1}),
         ("not signed", lambda u: {"norm": u.norm + 1}),
         ("not signed", lambda u: {"manifest": flip(u.manifest)}),
         ("has format 0", lambda u: {"manifest": flip(u.manifest, 0)}),
@@ -85,7 +85,7 @@ def test_a_signed_upload_outside_the_terms_is_refused(parties, cause, signed):
 
 @pytest.mark.parametrize("other", [{"chain_id": 8}, {"contract": b"\x0d" * 20}])
 def test_an_upload_is_good_for_one_chain_and_contract(parties, other):
-    elsewhere = replace(parties.invitation, roster=replace(parties.roster, **other))
+    elsewhere = replace(parties.invitation, seating=replace(parties.seating, **other))
     with pytest.raises(Refusal, match="not signed"):
         verify(elsewhere, parties.deal(), 3)
 

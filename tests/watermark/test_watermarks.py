@@ -186,7 +186,7 @@ def test_a_thief_who_fits_triggers_copies_a_root_or_registers_later_loses(rng):
         ]
         assert [finding.verified for _, finding in checked] == [True, True]
         assert checked[0][0].id < checked[1][0].id
-        registry.open(thief, claim.mark, claim.binding, claim.first, claim.openings)
+        registry.open(thief, claim.mark, claim.binding, claim.first, claim.reveals)
         assert federation.node.sent[-1].receipt["logs"]
 
 

@@ -1,4 +1,4 @@
-"""Figures 3 to 7 and Table 2 of Chen, Zhang, Qin and Hong (J. Computer Applications 43(7), 2023).
+"""Metrics 3 to 7 and Table 2 of Chen, Zhang, Qin and Hong (J. Computer Applications 43(7), 2023).
 
 The paper's data, model and attack are unknown to us, so these are its questions on our set-up.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError
-from fl_chain.experiments.batch import Figures, run_all
+from fl_chain.experiments.batch import Metrics, run_all
 from fl_chain.experiments.charts import line_chart, markdown
 from fl_chain.experiments.papers import Overrides, timings
 from fl_chain.simulation.settings import SimulationSettings
@@ -25,11 +25,11 @@ FIGURE_3: dict[str, tuple[dict[str, Any], float]] = {
 SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
 EDGE_COUNTS = (5, 7, 9, 11)
 
-Play = Callable[..., list[Figures]]
+Play = Callable[..., list[Metrics]]
 
 
 def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
-    def play(*changes: Mapping[str, Any], curves: bool = False) -> list[Figures]:
+    def play(*changes: Mapping[str, Any], curves: bool = False) -> list[Metrics]:
         runs = [SimulationSettings.of(SET_UP, *overrides, change) for change in changes]
         results = run_all(runs, folder, jobs, curves)
         for figures in results:
@@ -53,11 +53,11 @@ def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
     )
 
 
-def _percent(figures: Figures) -> float:
+def _percent(figures: Metrics) -> float:
     return 100 * (figures.accuracy or 0)
 
 
-def _figure_3(results: list[Figures], folder: Path) -> str:
+def _figure_3(results: list[Metrics], folder: Path) -> str:
     named = dict(zip(FIGURE_3, results, strict=True))
     curves = {
         name: (range(1, len(figures.curve) + 1), [100 * accuracy for accuracy in figures.curve])
@@ -116,7 +116,7 @@ def _figures_5_to_7(settings: SimulationSettings, folder: Path) -> str:
     return "\n\n".join(parts)
 
 
-def _table_2(results: list[Figures]) -> str:
+def _table_2(results: list[Metrics]) -> str:
     _, poisoned, defended = results
     rows = [
         ["property", "FedAvg", "Multi-Krum in plaintext", "SecAgg+", "fl-chain"],

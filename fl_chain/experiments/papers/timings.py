@@ -1,4 +1,4 @@
-"""Figures 5 to 7 of Chen et al.: the time of one round, without training."""
+"""Metrics 5 to 7 of Chen et al.: the time of one round, without training."""
 
 import json
 import os

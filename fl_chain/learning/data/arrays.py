@@ -32,10 +32,7 @@ def read_npz(path: Path) -> tuple[Pair, Pair | None]:
     except InputError:
         raise
     except Exception as error:  # zipfile, zlib and numpy's parser each have several kinds
-        cause = "it holds Python objects, which are never unpickled: save numbers or plain text"
-        raise InputError(
-            f"cannot read {path}: {cause if 'pickle' in str(error) else error}"
-        ) from None
+        raise InputError(f"cannot read {path}: {error}") from None
 
 
 def as_inputs(array: NDArray[Any], name: str) -> NDArray[Any]:
@@ -63,10 +60,23 @@ def _pair(path: Path, arrays: Any, part: str) -> Pair | None:
     if list(map(len, found)) != [1, 1]:
         named = ", ".join(found[0] + found[1])
         raise InputError(f"{path} has {named}, but needs one array of inputs and one of targets")
-    inputs, targets = (np.atleast_1d(arrays[names[0]]) for names in found)
+    inputs, targets = (_array(path, arrays, names[0]) for names in found)
     if len(inputs) != len(targets):
         raise InputError(f"{path} has {len(inputs)} inputs but {len(targets)} targets")
     if inputs.dtype.kind not in "fiub" or targets.dtype.kind not in "fiubUS":
         raise InputError(f"{path} must hold real numbers, not {inputs.dtype} and {targets.dtype}")
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
     return inputs, targets[:, 0] if targets.shape[1:] == (1,) else targets
+
+
+def _array(path: Path, arrays: Any, name: str) -> NDArray[Any]:
+    try:
+        return np.atleast_1d(arrays[name])
+    except ValueError:
+        with arrays.zip.open(f"{name}.npy") as member:
+            if b"'|O'" not in member.readline():  # the header, which names the type
+                raise
+    raise InputError(
+        f"cannot read {path}: it holds Python objects, which are never unpickled: save numbers or "
+        "plain text"
+    )

@@ -1,4 +1,4 @@
-"""Bulks on their way in. Each grows on the disk, so a broken connection loses nothing."""
+"""Large payloads on their way in. Each grows on disk, so a broken connection loses nothing."""
 
 import asyncio
 import shutil
@@ -10,7 +10,7 @@ from fl_chain.sharing.prg import digest
 
 
 @dataclass
-class Parcel:
+class Transfer:
     """`slot` is whose upload it is. `writer` is the request that is filling it."""
 
     ticket: str
@@ -30,32 +30,32 @@ def emptied(folder: Path) -> Path:
     return folder
 
 
-class Parcels:
+class Transfers:
     """A caller has at most one for each slot, and only for the current round."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._round = emptied(folder), 0
-        self._open: dict[tuple[Address, str], Parcel] = {}
+        self._open: dict[tuple[Address, str], Transfer] = {}
 
-    def expect(self, caller: Address, slot: int, head: bytes, size: int) -> Parcel:
+    def expect(self, caller: Address, slot: int, head: bytes, size: int) -> Transfer:
         ticket = digest("parcel", caller, head).hex()
-        for (sender, other), parcel in list(self._open.items()):
-            if sender == caller and parcel.slot == slot and other != ticket:
-                self.drop(caller, parcel)
-        fresh = Parcel(ticket, slot, self._folder / ticket, size)
+        for (sender, other), transfer in list(self._open.items()):
+            if sender == caller and transfer.slot == slot and other != ticket:
+                self.drop(caller, transfer)
+        fresh = Transfer(ticket, slot, self._folder / ticket, size)
         return self._open.setdefault((caller, ticket), fresh)
 
-    def find(self, caller: Address, ticket: str) -> Parcel | None:
+    def find(self, caller: Address, ticket: str) -> Transfer | None:
         return self._open.get((caller, ticket))
 
-    def drop(self, caller: Address, parcel: Parcel) -> None:
-        if parcel.writer:
-            parcel.writer.cancel()
-        self._open.pop((caller, parcel.ticket), None)
-        parcel.path.unlink(missing_ok=True)
+    def drop(self, caller: Address, transfer: Transfer) -> None:
+        if transfer.writer:
+            transfer.writer.cancel()
+        self._open.pop((caller, transfer.ticket), None)
+        transfer.path.unlink(missing_ok=True)
 
     def turn_to(self, number: int) -> None:
         if number != self._round:
             self._round = number
-            for (caller, _), parcel in list(self._open.items()):
-                self.drop(caller, parcel)
+            for (caller, _), transfer in list(self._open.items()):
+                self.drop(caller, transfer)

@@ -19,9 +19,12 @@ class Deployed:
     def __init__(self, node: Node, address: Address, artifact: Artifact) -> None:
         self.node, self.address, self.artifact = node, address, artifact
 
-    def _call(self, function: str, *args: object, block: int | None = None) -> tuple[Any, ...]:
+    def _call(
+        self, function: str, *args: object, block: int | None = None, caller: Address | None = None
+    ) -> Any:
         data = self.artifact.encode_call(function, *args)
         call = {"to": to_hex(self.address), "data": to_hex(data)}
+        call |= {"from": to_hex(caller)} if caller else {}
         try:
             result = self.node.request("eth_call", call, "latest" if block is None else hex(block))
         except RpcError as error:

@@ -25,7 +25,7 @@ class Unauthenticated(Refusal):
 
 
 @dataclass(frozen=True)
-class Pass:
+class Credentials:
     caller: Address
     body_hash: bytes
 
@@ -44,7 +44,7 @@ def sign_request(
     return f"{SCHEME} " + ".".join(part.hex() for part in (*parts, signature))
 
 
-class Doorkeeper:
+class Authenticator:
     """For one thread. It checks a header alone, so that no stranger's body is ever read."""
 
     def __init__(self, audience: bytes, knows: Callable[[Address], bool]) -> None:
@@ -58,7 +58,7 @@ class Doorkeeper:
             self._renew_at = now + _SESSION_SECONDS
         return next(reversed(self._used))
 
-    def admit(self, header: str, target: str) -> Pass:
+    def authenticate(self, header: str, target: str) -> Credentials:
         self.session()
         if not (match := _HEADER.fullmatch(header)):
             raise Unauthenticated("the request is not signed")
@@ -73,4 +73,4 @@ class Doorkeeper:
         if caller + nonce in self._used[session]:
             raise Refusal("the request is a replay")
         self._used[session].add(caller + nonce)
-        return Pass(caller, body_hash)
+        return Credentials(caller, body_hash)

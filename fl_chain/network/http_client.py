@@ -15,12 +15,12 @@ import aiohttp
 from fl_chain.errors import Refusal
 from fl_chain.files import FileBlob
 from fl_chain.network import wire
+from fl_chain.network.authentication import sign_request
 from fl_chain.network.loop import BackgroundLoop
-from fl_chain.network.parcels import emptied
-from fl_chain.network.passes import sign_request
+from fl_chain.network.transfers import emptied
 from fl_chain.node.transport import Answer, Request
 from fl_chain.protocol.identity import Identity, domain_separator
-from fl_chain.protocol.parameters import Address, Roster
+from fl_chain.protocol.parameters import Address, Seating
 from fl_chain.sharing.blobs import PIECE_BYTES, Blob, Tail, pieces
 from fl_chain.sharing.prg import digest
 
@@ -44,7 +44,7 @@ def _pin(certificate: bytes | None) -> aiohttp.Fingerprint | bool:
     return aiohttp.Fingerprint(certificate) if certificate else True
 
 
-class Dialler:
+class HttpClient:
     """Shared by all of a party's threads."""
 
     def __init__(self) -> None:
@@ -98,39 +98,39 @@ class Dialler:
 @dataclass(frozen=True)
 class HttpTransport:
     """`endpoints` may change as edges come and go. `model_bytes` bounds what an edge may send back,
-    and `seconds` how long a request may take in a round of a given roster."""
+    and `seconds` how long a request may take in a round of a given seating."""
 
-    dialler: Dialler
+    http_client: HttpClient
     identity: Identity
     endpoints: Mapping[Address, Endpoint]
     model_bytes: Callable[[], int]
-    seconds: Callable[[Roster], float]
+    seconds: Callable[[Seating], float]
     spool: Path
-    roster: Roster | None = None
+    seating: Seating | None = None
 
-    def among(self, roster: Roster) -> Self:
-        return replace(self, roster=roster)
+    def among(self, seating: Seating) -> Self:
+        return replace(self, seating=seating)
 
     def send(self, edge: int, request: Request[Answer]) -> Answer:
-        assert self.roster is not None
-        account, start = self.roster.edges[edge].account, time.monotonic()
+        assert self.seating is not None
+        account, start = self.seating.edges[edge].account, time.monotonic()
         if (endpoint := self.endpoints.get(account)) is None:
             raise Refusal("the federation's file has no address for it: get the current file")
-        audience = domain_separator(self.roster.chain_id, self.roster.contract) + account
+        audience = domain_separator(self.seating.chain_id, self.seating.contract) + account
         limit = wire.answer_limit(request, self.model_bytes())
         exchange = _Exchange(
             self, endpoint, account, audience, limit, *wire.encode_request(request)
         )
         try:
-            data = self.dialler.run(exchange.complete(), self.seconds(self.roster))
+            data = self.http_client.run(exchange.complete(), self.seconds(self.seating))
         finally:
-            self.dialler.delays[account] = (time.monotonic() - start, start + _SLOW_FOR)
+            self.http_client.delays[account] = (time.monotonic() - start, start + _SLOW_FOR)
         return cast(Answer, wire.decode_answer(request, data))
 
     def quickest_first(self, edges: Iterable[int]) -> list[int]:
         def delay(edge: int) -> float:
-            assert self.roster is not None
-            seconds, until = self.dialler.delays.get(self.roster.edges[edge].account, (0, 0))
+            assert self.seating is not None
+            seconds, until = self.http_client.delays.get(self.seating.edges[edge].account, (0, 0))
             return seconds // _SLOW_SECONDS if time.monotonic() < until else 0
 
         return sorted(edges, key=delay)
@@ -150,7 +150,7 @@ class _Exchange:
     limit: int
     name: str
     head: bytes
-    bulk: Blob
+    payload: Blob
     progress: int = 0
 
     async def complete(self) -> Blob:
@@ -170,8 +170,8 @@ class _Exchange:
                 raise failure
 
     async def _attempt(self) -> Blob | None:
-        fits = len(self.head) + len(self.bulk) <= wire.body_limit(self.name)
-        body = self.head + bytes(self.bulk[:]) if fits else self.head
+        fits = len(self.head) + len(self.payload) <= wire.body_limit(self.name)
+        body = self.head + bytes(self.payload[:]) if fits else self.head
         partial = self.transport.spool / digest("download", self.edge, self.head).hex()
         held = partial.stat().st_size if partial.exists() else 0
         async with self._call(f"/v1/{self.name}?from={held}", body, body) as response:
@@ -180,13 +180,13 @@ class _Exchange:
             if response.status != 202:
                 return None
             try:
-                parcel = json.loads(await _small(response))
-                ticket, start = bytes.fromhex(parcel["ticket"]).hex(), int(parcel["from"])
-                if parcel["size"] != len(self.bulk) or not 0 <= start < len(self.bulk):
+                transfer = json.loads(await _small(response))
+                ticket, start = bytes.fromhex(transfer["ticket"]).hex(), int(transfer["from"])
+                if transfer["size"] != len(self.payload) or not 0 <= start < len(self.payload):
                     raise ValueError
             except (ValueError, LookupError, TypeError, OverflowError):
-                raise Refusal(f"it does not expect {len(self.bulk)} bytes") from None
-        self.progress, rest = max(self.progress, start + 1), Tail(self.bulk, start)
+                raise Refusal(f"it does not expect {len(self.payload)} bytes") from None
+        self.progress, rest = max(self.progress, start + 1), Tail(self.payload, start)
         # Not a PUT, which aiohttp would repeat by itself, with a nonce that is spent.
         async with self._call(f"/v1/parcels/{ticket}?from={start}", b"", rest):
             return None
@@ -195,10 +195,12 @@ class _Exchange:
     async def _call(
         self, path: str, signed: bytes, body: Blob
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        dialler = self.transport.dialler
-        if self.edge not in dialler.sessions:
-            dialler.sessions[self.edge] = (await dialler.get(self.endpoint, "/v1/session"))[:16]
-        session, target = dialler.sessions[self.edge], f"POST {path}"
+        http_client = self.transport.http_client
+        if self.edge not in http_client.sessions:
+            http_client.sessions[self.edge] = (await http_client.get(self.endpoint, "/v1/session"))[
+                :16
+            ]
+        session, target = http_client.sessions[self.edge], f"POST {path}"
         headers = {
             "Authorization": sign_request(
                 self.transport.identity, self.audience, session, target, signed
@@ -206,11 +208,11 @@ class _Exchange:
             "Content-Length": str(len(body)),
         }
         data = _stream(body) if len(body) > PIECE_BYTES else bytes(body[:])
-        async with dialler.call(
+        async with http_client.call(
             self.endpoint, "POST", path, data=data, headers=headers
         ) as response:
             if response.status == 401:
-                dialler.sessions.pop(self.edge, None)
+                http_client.sessions.pop(self.edge, None)
             elif response.status >= 300 and response.status not in (408, 409):
                 raise Refusal(_plain((await _small(response)).decode(errors="replace")))
             yield response

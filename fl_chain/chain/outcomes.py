@@ -1,0 +1,79 @@
+"""What became of each client in a round. Results, logs, `status`, the explorer and the audit all
+read it from here, and this is where seats turn into the ids that people see."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fl_chain.chain.round_log import RoundLog
+from fl_chain.protocol.parameters import Address, ClientId, Seat, Seating
+
+# `Outcomes` needs no others, so a caller may leave out the large ones.
+OUTCOME_EVENTS = (
+    "ManifestRecorded",
+    "RoundSealed",
+    "ClientRejected",
+    "ClientFlagged",
+    "WeightsFixed",
+)
+
+
+class Outcome(StrEnum):
+    """The first two hold only until the round is sealed. `status --json` prints these values."""
+
+    AWAITED = "not recorded yet"
+    RECORDED = "recorded"
+    ABSENT = "absent"
+    REJECTED = "rejected"
+    FLAGGED = "flagged"
+    TOOK_PART = "took part"
+
+
+@dataclass(frozen=True)
+class ClientOutcome:
+    """One client in one round. `rejection` says why a rejected one was, `score` belongs to a
+    flagged one, and `weight_fraction` is None until the round has weights."""
+
+    id: ClientId
+    seat: Seat
+    account: Address
+    outcome: Outcome
+    rejection: str | None
+    score: float | None
+    weight_fraction: float | None
+
+
+class Outcomes:
+    """The outcome of every client that a round invited, in the order of their seats."""
+
+    def __init__(self, seating: Seating, log: RoundLog) -> None:
+        rejected, scores, weights = log.rejected, log.flagged, log.weights
+        if log.is_sealed:
+            usual, found = Outcome.ABSENT, dict.fromkeys(log.cohort, Outcome.TOOK_PART)
+        else:
+            usual, found = Outcome.AWAITED, dict.fromkeys(log.norms, Outcome.RECORDED)
+        found |= dict.fromkeys(scores, Outcome.FLAGGED) | dict.fromkeys(rejected, Outcome.REJECTED)
+        self.weight_fractions = weights.fractions if weights else None
+        self._clients = [
+            ClientOutcome(
+                id=seating.id_of(seat),
+                seat=seat,
+                account=seating.account_of(seat),
+                outcome=found.get(seat, usual),
+                rejection=rejected.get(seat),
+                score=scores.get(seat),
+                weight_fraction=self.weight_fractions[seat] if self.weight_fractions else None,
+            )
+            for seat in seating.seats
+        ]
+        self._by_account = {client.account: client for client in self._clients}
+
+    def __iter__(self) -> Iterator[ClientOutcome]:
+        return iter(self._clients)
+
+    def of(self, account: Address) -> ClientOutcome | None:
+        """None for an account that the round did not invite."""
+        return self._by_account.get(account)
+
+    def ids(self, outcome: Outcome) -> list[ClientId]:
+        return sorted(client.id for client in self if client.outcome == outcome)

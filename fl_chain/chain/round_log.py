@@ -1,0 +1,129 @@
+"""A round's events, as Python values."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fl_chain.chain.abi import Event
+from fl_chain.protocol.encoding import ONE, Floats
+from fl_chain.protocol.measurements import Measurements
+from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.sealing import Record
+from fl_chain.protocol.weighing import Filtering, Weights
+
+
+class RoundLog:
+    """Answers questions about one round from its events, in which a client is its seat.
+
+    It may hold only some kinds of event, and then knows nothing of the others.
+    """
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self.events = list(events)
+
+    def args(self, name: str) -> list[dict[str, Any]]:
+        """The arguments of each event with this name."""
+        return [event.args for event in self.events if event.name == name]
+
+    @property
+    def records(self) -> list[Record]:
+        """The recorded manifests, in the order in which the contract hashed them."""
+        recorded = self.args("ManifestRecorded")
+        return [Record(args["client"], args["norm"], args["manifestHash"]) for args in recorded]
+
+    @property
+    def norms(self) -> dict[Seat, int]:
+        return self._table("ManifestRecorded", "client", "norm")
+
+    @property
+    def manifest_hashes(self) -> dict[Seat, bytes]:
+        return self._table("ManifestRecorded", "client", "manifestHash")
+
+    @property
+    def is_sealed(self) -> bool:
+        return bool(self.args("RoundSealed"))
+
+    @property
+    def cohort(self) -> list[Seat]:
+        return list(self._last("RoundSealed", "cohort", ()))
+
+    @property
+    def posts(self) -> dict[int, bytes]:
+        """Each edge's packed shares of the measurements."""
+        return self._table("SharesPosted", "edge", "shares")
+
+    @property
+    def resolved(self) -> dict[int, bytes]:
+        """Each reconstructed chunk of the packed measurements."""
+        return self._table("DistancesReconstructed", "chunk", "measurements")
+
+    @property
+    def packed_measurements(self) -> bytes:
+        return b"".join(part for _, part in sorted(self.resolved.items()))
+
+    @cached_property
+    def measurements(self) -> Measurements:
+        return Measurements.unpack(self.packed_measurements)
+
+    @property
+    def rule_state(self) -> bytes:
+        """What a rule that paused must be called with next; empty if it has not paused."""
+        return bytes(self._last("FilterPaused", "state", b""))
+
+    @property
+    def flags(self) -> dict[Seat, int]:
+        """Each outlier's score, as the contract has it: with 18 decimals."""
+        return self._table("ClientFlagged", "client", "score")
+
+    @property
+    def flagged(self) -> dict[Seat, float]:
+        """Each outlier's score."""
+        return {seat: score / ONE for seat, score in self.flags.items()}
+
+    @property
+    def rejected(self) -> dict[Seat, str]:
+        """Why each rejected client was."""
+        return self._table("ClientRejected", "client", "reason")
+
+    @property
+    def named(self) -> dict[int, str]:
+        """Why each named edge was."""
+        return self._table("EdgeNamed", "edge", "reason")
+
+    @property
+    def weights(self) -> Weights | None:
+        for args in self.args("WeightsFixed"):
+            return Weights(args["weights"], args["step"], args["capped"])
+        return None
+
+    @property
+    def weights_hash(self) -> bytes | None:
+        found: bytes | None = self._last("WeightsFixed", "weightsHash", None)
+        return found
+
+    @property
+    def filtering(self) -> Filtering:
+        found: Filtering = self._last("FilteringWeakened", "filtering", "full")
+        return found
+
+    @property
+    def abort_reason(self) -> str | None:
+        found: str | None = self._last("RoundAborted", "reason", None)
+        return found
+
+    def distances(self, seats: int) -> Floats:
+        """The distances between the updates of all `seats`; NaN for the absent and the rejected."""
+        cohort, norms, positions = self.cohort, self.norms, self.measurements.accepted()
+        accepted = [cohort[position] for position in positions]
+        matrix, rows = np.full((seats, seats), np.nan), np.array(accepted, np.intp)
+        known = self.measurements.keep(positions).distances([norms[seat] for seat in accepted])
+        matrix[np.ix_(rows, rows)] = known
+        return matrix
+
+    def _table(self, name: str, key: str, value: str) -> dict[Any, Any]:
+        return {args[key]: args[value] for args in self.args(name)}
+
+    def _last(self, name: str, key: str, default: Any) -> Any:
+        return next((args[key] for args in reversed(self.args(name))), default)

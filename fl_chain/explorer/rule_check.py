@@ -1,0 +1,66 @@
+"""Runs a federation's rule for the audit: the code that it deployed, whoever wrote that."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from fl_chain.chain import development
+from fl_chain.chain.anvil import run_anvil
+from fl_chain.chain.node import Node, RpcError, address_from, to_hex
+from fl_chain.chain.rule import RuleContract
+from fl_chain.errors import ChainError
+from fl_chain.explorer.history import History
+from fl_chain.explorer.ledger import Signed
+from fl_chain.protocol.rules import RULES
+from fl_chain.protocol.weighing import Judge
+
+
+class RuleCheck:
+    """Gives the judges that a round's verdict must agree with.
+
+    One is the deployed code. Any code can call itself by a built-in rule's name, so code that does
+    and is no release's must also agree with that rule's `twin`.
+    """
+
+    def __init__(self, history: History, node: Node) -> None:
+        self._node, self._is_live = node, history.ledger.node is not None
+        self._address = address_from(history.rule_address)
+        self._federation = address_from(history.ledger.federation)
+        named = RULES.get(history.rule)
+        is_released = named and RuleContract(node, self._address).is_released_as(named.contract)
+        self.twin = None if is_released else named
+
+    def judges(self, block: int) -> dict[str, Judge]:
+        """For a verdict given in this block, each under the name that a report calls it by."""
+        then = block if self._is_live and self._has_state(block) else None
+        deployed = RuleContract(self._node, self._address, self._federation, then)
+        return {"the rule": deployed, **({"the rule's twin": self.twin} if self.twin else {})}
+
+    def _has_state(self, block: int) -> bool:
+        """Most RPC nodes keep only recent state. That matters only to a rule that has storage."""
+        try:
+            self._node.request("eth_getCode", to_hex(self._address), hex(block))
+        except RpcError:
+            return False
+        return True
+
+
+@contextmanager
+def rule_check(history: History) -> Iterator[RuleCheck]:
+    """A live rule runs at its RPC node. A run folder's is deployed again on a private Anvil, by
+    the very transaction that the folder records. Raises `FlChainError` where that fails."""
+    ledger = history.ledger
+    if ledger.node:
+        yield RuleCheck(history, ledger.node)
+        return
+    creation = ledger.creation_of(history.rule_address)
+    if creation is None or creation.raw is None:
+        raise ChainError("the run's chain does not hold the rule's deployment")
+    nonce = Signed.decode(creation.raw).nonce
+    with (
+        run_anvil("--chain-id", str(ledger.chain_id), "--base-fee", "0") as anvil,
+        closing(Node(anvil.url)) as node,
+    ):
+        development.fund(node, address_from(creation.sender))
+        node.request("anvil_setNonce", creation.sender, hex(nonce))
+        node.send_raw(creation.raw)
+        yield RuleCheck(history, node)

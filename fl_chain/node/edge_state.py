@@ -1,0 +1,123 @@
+"""What an edge knows and holds. Its steps and its request handler share this across threads."""
+
+import threading
+
+from fl_chain.chain.contract import FederationContract
+from fl_chain.chain.state import Status
+from fl_chain.errors import Refusal
+from fl_chain.node.inbox import Inbox
+from fl_chain.node.journal import Journal
+from fl_chain.node.opening import Opening
+from fl_chain.node.storage import Storage, delete_before
+from fl_chain.node.transport import Transport
+from fl_chain.protocol.identity import Identity
+from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import Address
+from fl_chain.sharing.blobs import Blob
+
+_KEPT_MODELS = 4
+
+
+class EdgeState:
+    """The chain's `status` as last seen, what is in `storage`, and the work of the current round.
+
+    `model` (the one that the round trains on), `inbox` and `opening` belong to that round, and are
+    dropped when the next begins. `membership` is the owner's latest, which may not hold yet.
+    """
+
+    def __init__(
+        self,
+        identity: Identity,
+        contract: FederationContract,
+        transport: Transport,
+        storage: Storage,
+    ) -> None:
+        self.identity, self.contract, self.transport = identity, contract, transport
+        self.storage, self.journal = storage, Journal(storage.journal)
+        self.status = contract.status()
+        self.model: Model | None = None
+        self.inbox: Inbox | None = None
+        self.opening: Opening | None = None
+        self._lock = threading.RLock()
+        self._read_membership()
+
+    @property
+    def index(self) -> int | None:
+        """Its index among the round's edges; None before its first round, and after its last."""
+        return self.status.seating.edge_of(self.identity.address)
+
+    def refresh(self) -> Status:
+        """Reads the chain, and turns to a new round once it holds that round's model."""
+        with self._lock:  # or an older status could overtake a newer
+            self.status = status = self.contract.status()
+            if status.latest_amendment != self._membership_as_of:
+                self._read_membership()
+            held = self.inbox.invitation if self.inbox else None
+            if status.phase.running and status.invitation != held:
+                self._begin_round(status)
+            return status
+
+    def inbox_of(self, number: int) -> Inbox:
+        """Raises `Refusal` unless this is the current round, and this edge can work in it."""
+        if self.inbox is None or self.inbox.invitation.round < number:
+            self.refresh()
+        if (inbox := self.inbox) is not None and inbox.invitation.round == number:
+            return inbox
+        if number == self.status.round and self.status.phase.running:
+            raise Refusal(f"this edge lacks the model of round {number}, or has no part in it")
+        raise Refusal(f"round {number} is not the current round")
+
+    def is_member(self, account: Address) -> bool:
+        """Whether an account may call. Asks nothing of the chain, so a stranger costs little."""
+        seating = self.status.seating
+        in_round = account in seating.clients or seating.edge_of(account) is not None
+        return in_round or account in self._members
+
+    def store_model(self, model: Model) -> None:
+        """Keeps a model for others to fetch. They ask by its hash, so a wrong one does no harm."""
+        with self._lock:
+            if self.stored_model(model.hash) is None:
+                self.storage.models.put((self.status.round, model.hash.hex()), model.data)
+
+    def stored_model(self, model_hash: bytes) -> Blob | None:
+        models, name = self.storage.models, model_hash.hex()
+        return next((models.get(key) for key in models.list_keys() if key[1] == name), None)
+
+    def forget_before(self, number: int, confirmed_model: bytes) -> None:
+        """Deletes earlier rounds' uploads, and all but the last few models. The current model and
+        the last confirmed one always stay."""
+        with self._lock:
+            if self.inbox and self.inbox.invitation.round < number:
+                self._end_round()
+            # The journal's write comes last: on a full disk, these deletions make room for it.
+            delete_before(self.storage.uploads, number)
+            for key in self.storage.models.list_keys()[:-_KEPT_MODELS]:
+                if key[1] not in (self.status.model_hash.hex(), confirmed_model.hex()):
+                    self.storage.models.delete(key)
+            self.journal.forget_before(number)
+
+    def _begin_round(self, status: Status) -> None:
+        self._end_round()
+        if (index := self.index) is not None and (data := self.stored_model(status.model_hash)):
+            self.model = Model(bytes(data[:]))
+            self.inbox = Inbox(
+                status.invitation,
+                self.model.dimension,
+                index,
+                self.identity,
+                self.transport.among(status.seating),
+                self.storage.uploads,
+            )
+
+    def _end_round(self) -> None:
+        self.inbox = self.opening = self.model = None
+
+    def _read_membership(self) -> None:
+        roster, as_of = self.contract.registry, self.status.latest_amendment
+        self.membership = membership = roster.membership()
+        self._members = {
+            roster.owner(),
+            *(edge.account for edge in membership.edges),
+            *(client.account for client in membership.clients.values()),
+        }
+        self._membership_as_of = as_of

@@ -1,0 +1,96 @@
+"""The whole protocol in one function: read `play_round` beside docs/protocol.md.
+
+It calls the very functions that clients and edges call, and the twins of the contract's steps, with
+no chain, network or disk between them. Every edge here is honest and on time; `node/` adds what it
+takes to get the same result when some are not. A test holds it equal to `LocalFederation`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fl_chain.errors import RoundFailed
+from fl_chain.protocol.identity import Identity
+from fl_chain.protocol.measurements import Measurements
+from fl_chain.protocol.messages import write_words
+from fl_chain.protocol.model import Model
+from fl_chain.protocol.opening import OpenedSum, open_sum
+from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.reconstruction import agreements
+from fl_chain.protocol.sealing import Record, attested_cohort, hash_records, hash_seal
+from fl_chain.protocol.seeds import Seeds
+from fl_chain.protocol.shares import measure, share_of_sum
+from fl_chain.protocol.upload import Invitation, deal_update, receive
+from fl_chain.protocol.weighing import Judge, Weighing, weigh
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """What a client brings to a round: its key, its update, and its freshly drawn seeds."""
+
+    identity: Identity
+    update: NDArray[Any]
+    seeds: Seeds
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What a round made public, and the sum that its edges opened. `posts` go by edge."""
+
+    cohort: list[Seat]
+    posts: dict[int, bytes]
+    measurements: Measurements
+    weighing: Weighing
+    opened: OpenedSum
+
+
+def play_round(
+    invitation: Invitation,
+    model: Model,
+    clients: Mapping[Seat, Contribution],
+    edges: Sequence[Identity],
+    rule: Judge,
+) -> Transcript:
+    """Plays one round on `model`. A seat that `clients` lacks is absent. Raises `RoundFailed`
+    where the contract would abort."""
+    seating, thresholds = invitation.seating, invitation.seating.thresholds
+
+    # 1. Each client deals its update: a masked direction, a proof, and a signed manifest.
+    uploads = [
+        deal_update(invitation, seat, own.identity, own.update, own.seeds, invitation.opened_at)
+        for seat, own in clients.items()
+    ]
+
+    # 2. The uploads reach every edge, which verifies them and unboxes the seeds that it may hold.
+    inboxes = [
+        {u.seat: receive(invitation, u, model.dimension, edge, identity) for u in uploads}
+        for edge, identity in enumerate(edges)
+    ]
+
+    # 3. The contract records the manifests, and seals the cohort that the edges attest.
+    records = [Record(upload.seat, upload.norm, upload.manifest_hash) for upload in uploads]
+    cohort = attested_cohort(inboxes, thresholds)
+    if len(cohort) < rule.min_clients(thresholds.hostile):
+        raise RoundFailed("too few clients took part")
+    seal = hash_seal(hash_records(invitation, records), cohort)
+    held = {edge: [inbox[seat] for seat in cohort] for edge, inbox in enumerate(inboxes)}
+
+    # 4. Each edge posts its shares of the distances, the norms and the proofs' validity values.
+    posts = {edge: measure(edge, held[edge], seal).pack() for edge in held}
+
+    # 5. The contract reconstructs them, rejects bad proofs, and has the rule weigh the rest.
+    chunks = [agreement.measurements() for agreement in agreements(posts, thresholds)]
+    measurements = Measurements.unpack(b"".join(chunks))
+    norms = {record.seat: record.norm for record in records}
+    weighing = weigh(rule, thresholds.hostile, seating.sizes, norms, cohort, measurements)
+    if (weights := weighing.weights) is None:
+        raise RoundFailed(weighing.failure)
+
+    # 6. The edges open the one weighted sum, and vote for the model that it gives.
+    in_cohort = [weights.integers[seat] for seat in cohort]
+    shares = {edge: write_words(share_of_sum(edge, held[edge], in_cohort)) for edge in held}
+    if (opened := open_sum(shares, thresholds, weights, model)) is None:
+        raise RoundFailed("too few edges' shares of the sum agree")
+    return Transcript(cohort, posts, measurements, weighing, opened)
