@@ -1,4 +1,4 @@
-"""Bytes that may be too many to hold at once."""
+"""Reads long byte strings a piece at a time, whether they are in memory or in a file."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ PIECE_BYTES = 2**20
 
 
 class Blob(Protocol):
-    """`bytes` is one, and so is a file."""
+    """A byte string that has a length and can be sliced, such as `bytes` or a `FileBlob`."""
 
     def __len__(self) -> int: ...
 
@@ -20,6 +20,8 @@ class Blob(Protocol):
 
 @dataclass(frozen=True)
 class Tail:
+    """A view of the blob `whole` from byte `start` on. It copies nothing."""
+
     whole: Blob
     start: int
 
@@ -28,18 +30,20 @@ class Tail:
 
     def __getitem__(self, span: slice) -> bytes | memoryview:
         start, stop, _ = span.indices(len(self))
-        return _sliced(self.whole)[self.start + start : self.start + stop]
+        return _zero_copy(self.whole)[self.start + start : self.start + stop]
 
 
 def pieces(blob: Blob) -> Iterator[bytes | memoryview]:
-    whole = _sliced(blob)
+    """Yields a blob's bytes in order, at most `PIECE_BYTES` at a time."""
+    whole = _zero_copy(blob)
     return (whole[start : start + PIECE_BYTES] for start in range(0, len(blob), PIECE_BYTES))
 
 
 def words_at(blob: Blob, span: slice) -> NDArray[np.uint64]:
-    return np.frombuffer(_sliced(blob)[8 * span.start : 8 * span.stop], "<u8")
+    """Reads little-endian 64-bit words from a blob. `span` counts words, not bytes."""
+    return np.frombuffer(_zero_copy(blob)[8 * span.start : 8 * span.stop], "<u8")
 
 
-def _sliced(blob: Blob) -> Blob:
-    """A view, as a slice of bytes is a copy."""
+def _zero_copy(blob: Blob) -> Blob:
+    """Wraps `bytes` in a memoryview, so that slicing it makes no copy."""
     return memoryview(blob) if isinstance(blob, bytes) else blob

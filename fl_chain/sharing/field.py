@@ -1,4 +1,4 @@
-"""Vectors over the field of p = 2^61 − 1, as arrays of uint64."""
+"""Arithmetic on vectors over the field of p = 2^61 − 1. A *word* is one element, in a uint64."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 P = 2**61 - 1
-# Words in one step of a long vector: few enough that the working set stays in the L2 cache.
+# Long vectors are processed this many words at a time, so that the work stays in the L2 cache.
 CHUNK = 8192
 
 Words = NDArray[np.uint64]
@@ -22,20 +22,23 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def kernel(function: _Function) -> _Function:
-    """Compiles a function on first use, and keeps the machine code on disk. Its floats must be
-    exact integers, as sums are reordered and fused."""
+    """Compiles a function with numba on first use, and caches the machine code on disk.
+
+    Any floats in the function must hold exact integers, as the compiler reorders and fuses sums.
+    """
     compiler = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
     return cast(_Function, compiler(function))
 
 
 @kernel
 def fold(word: np.uint64) -> np.uint64:
-    """A value of at most p + 7 that is congruent to `word`, since 2^61 ≡ 1."""
+    """Partly reduces a word modulo p, using 2^61 ≡ 1. The result is at most p + 7."""
     return (word & _P) + (word >> _61)
 
 
 @kernel
 def reduce(word: np.uint64) -> np.uint64:
+    """Reduces a word modulo p fully, to below p."""
     folded = fold(word)
     return min(folded, folded - _P)  # below p, the difference wraps to something huge
 
@@ -47,8 +50,8 @@ def _times_2_to_31(word: np.uint64) -> np.uint64:
 
 @kernel
 def product(a: np.uint64, b: np.uint64) -> np.uint64:
-    """a·b for words of 61 bits, reduced to below 2^64 − 2^62. It uses only 32-bit
-    multiplications, which vectorise."""
+    """Multiplies two words of 61 bits modulo p, but reduces the result only to below 2^64 − 2^62.
+    It uses only 32-bit multiplications, which vectorise."""
     shifted = _times_2_to_31(a) & _P
     b_low, b_high = b & _LOW_31, (b & _P) >> _31
     low = (a & _LOW_31) * b_low + (shifted & _LOW_31) * b_high
@@ -63,7 +66,7 @@ def _multiply_add(total: Words, factor: int, words: Words) -> None:
 
 
 def multiply_add(total: Words, factor: int, words: Words) -> None:
-    """total += factor·words, in place. Only the low 61 bits of each word count."""
+    """Adds factor·words to `total`, in place. Only the low 61 bits of each word count."""
     if total.shape != words.shape:  # kernels do not check bounds
         raise ValueError(f"cannot add {words.shape} words to {total.shape}")
     _multiply_add(total, factor % P, words)
@@ -71,8 +74,11 @@ def multiply_add(total: Words, factor: int, words: Words) -> None:
 
 @kernel
 def add_rows(total: Words, first: Words, factors: Words, rows: NDArray[np.uint64]) -> None:
-    """total += factors[0]·first + Σ factors[1 + k]·rows[k], in one call: a long vector takes
-    thousands, and Python's part in each would cost as much as the arithmetic. Checks no bounds."""
+    """Adds factors[0]·first + Σ factors[1 + k]·rows[k] to `total`, in place. Checks no bounds.
+
+    It is one kernel because a long vector takes thousands of calls, and Python's overhead for each
+    separate term would cost as much as the arithmetic.
+    """
     if factors[0] == 1:
         for i in range(total.size):
             total[i] += first[i]
@@ -91,7 +97,7 @@ def add_rows(total: Words, first: Words, factors: Words, rows: NDArray[np.uint64
 
 
 def combine(factors: Sequence[int], vectors: Sequence[Words]) -> Words:
-    """Σ factors[i]·vectors[i]."""
+    """Returns the linear combination Σ factors[i]·vectors[i], modulo p."""
     total = np.zeros(vectors[0].size, np.uint64)
     for factor, vector in zip(factors, vectors, strict=True):
         multiply_add(total, factor, vector)
@@ -99,7 +105,7 @@ def combine(factors: Sequence[int], vectors: Sequence[Words]) -> Words:
 
 
 def embed(integers: NDArray[np.signedinteger[Any]]) -> Words:
-    """The field elements of integers in (−p, p)."""
+    """Maps integers in (−p, p) to field elements."""
     return _embed(integers.astype(np.int64, copy=False).ravel()).reshape(integers.shape)
 
 
@@ -112,18 +118,20 @@ def _embed(integers: Integers) -> Words:
 
 
 def lift(words: Words) -> Integers:
-    """The integers nearest zero that `words` stand for."""
+    """Maps field elements to the congruent integers nearest zero, which undoes `embed`."""
     signed = words.astype(np.int64)
     signed -= (signed > P // 2) * P
     return signed
 
 
 def aligned_zeros(count: int) -> Words:
-    """Starting on a cache line, so that no vector instruction straddles two."""
+    """Allocates zero words that start on a cache line, so that no vector instruction straddles
+    two."""
     words = np.zeros(count + 8, np.uint64)
     start = -words.ctypes.data % 64 // 8
     return words[start : start + count]
 
 
 def chunks(length: int) -> Iterator[slice]:
+    """Yields the slices that cut a vector into chunks of at most `CHUNK` words."""
     return (slice(start, min(start + CHUNK, length)) for start in range(0, length, CHUNK))

@@ -1,4 +1,4 @@
-"""Hashing under a label for each use, and the generator that expands seeds."""
+"""The protocol's domain-separated hash, and the pseudorandom generator that expands seeds."""
 
 import numpy as np
 from blake3 import blake3
@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 from fl_chain.sharing.blobs import Blob, pieces
 from fl_chain.sharing.field import CHUNK, Words
 
-# What update_into may ask for beyond the data.
+# The cipher's `update_into` may need this much room in its output beyond the data.
 SPARE_WORDS = 2
 _ZEROS = memoryview(bytes(16 * CHUNK))
 
 
 def digest(label: str, *parts: Blob) -> bytes:
-    """BLAKE3 of `parts`. No two labels, and no two ways to cut the same bytes, hash alike."""
+    """Hashes `parts` with BLAKE3, under a `label` that names the use. Another label, or another way
+    to cut the same bytes into parts, gives another hash."""
     hasher = blake3(derive_key_context=f"fl-chain 1 {label}")
     for part in parts:
         hasher.update(len(part).to_bytes(8, "big"))
@@ -24,7 +25,8 @@ def digest(label: str, *parts: Blob) -> bytes:
 
 
 class Stream:
-    """The AES-256-CTR keystream of a key that is used for nothing else."""
+    """Expands a key into pseudorandom bytes: its AES-256-CTR keystream. The key must be used for
+    nothing else."""
 
     def __init__(self, key: bytes) -> None:
         # GCM encrypts in counter mode, and OpenSSL runs it on wider AES instructions than its
@@ -38,9 +40,11 @@ class Stream:
         return out[:count]
 
     def fill(self, row: memoryview, count: int) -> None:
-        """The next `count` words, at most a chunk, into a row with `SPARE_WORDS` to spare."""
+        """Writes the next `count` words, at most a chunk, into `row`, which must have room for
+        `SPARE_WORDS` more."""
         self._cipher.update_into(_ZEROS[: 8 * count], row)
 
     def words(self, count: int) -> Words:
-        """The low 61 bits of each word are a field element, within 2^−61 of uniform."""
+        """Returns the next `count` words. The low 61 bits of each are a field element, within 2^−61
+        of uniform."""
         return self.read(8 * count).view("<u8")

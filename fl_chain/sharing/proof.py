@@ -41,12 +41,14 @@ def _lanes(dimension: int) -> int:
 
 
 def proof_words(dimension: int) -> int:
+    """Returns the length of the proof, in words, for a vector of `dimension` coordinates."""
     return _lanes(dimension) * PROJECTIONS * BITS
 
 
 @kernel
-def _tally(buckets: Words, words: Words, choices: NDArray[np.uint8]) -> None:
-    """One random byte places a coordinate in eight subsets, so one addition serves all eight."""
+def _add_to_buckets(buckets: Words, words: Words, choices: NDArray[np.uint8]) -> None:
+    """Adds each word to one of 256 buckets in every table, chosen by a random byte. The byte's bits
+    say which of eight subsets hold the coordinate, so one addition serves all eight."""
     for i in range(len(choices)):
         word = words[i]
         for table in range(_BYTES):
@@ -55,7 +57,8 @@ def _tally(buckets: Words, words: Words, choices: NDArray[np.uint8]) -> None:
 
 
 @kernel
-def _tally_lanes(buckets: Words, words: Words, choices: NDArray[np.uint8]) -> None:
+def _add_to_lane_buckets(buckets: Words, words: Words, choices: NDArray[np.uint8]) -> None:
+    """Does the same for four interleaved lanes at once, which use the same random bytes."""
     for i in range(len(choices)):
         for table in range(_BYTES):
             fold_and_add(buckets, LANES * (256 * table + choices[i, table]), words, LANES * i)
@@ -63,6 +66,7 @@ def _tally_lanes(buckets: Words, words: Words, choices: NDArray[np.uint8]) -> No
 
 @kernel
 def _subset_sums(buckets: Words) -> Words:
+    """Turns one lane's buckets into the sum over each subset."""
     sums = np.zeros(8 * _BYTES, np.uint64)
     for table in range(_BYTES):
         merged = buckets[table].copy()
@@ -76,23 +80,28 @@ def _subset_sums(buckets: Words) -> Words:
 
 
 class Projector:
-    """Projects a vector, or a share of one, that arrives a chunk at a time."""
+    """Computes the proof's random projections of a vector, or of a share of one, that arrives a
+    chunk at a time. `challenge` chooses the random subsets."""
 
     def __init__(self, challenge: Stream, dimension: int) -> None:
         self._challenge, self._lanes = challenge, _lanes(dimension)
         self._buckets = aligned_zeros(_BYTES * 256 * self._lanes)
 
     def add(self, words: Words) -> None:
-        """Only the last piece may end between lanes."""
-        if spare := -words.size % self._lanes:
-            words = np.concatenate([words, np.zeros(spare, np.uint64)])
-        tally = _tally if self._lanes == 1 else _tally_lanes
+        """Adds the vector's next words. In every call but the last, their count must be a multiple
+        of the number of lanes."""
+        if padding := -words.size % self._lanes:
+            words = np.concatenate([words, np.zeros(padding, np.uint64)])
+        accumulate = _add_to_buckets if self._lanes == 1 else _add_to_lane_buckets
         for span in chunks(words.size):
             choices = self._challenge.read(_BYTES * (span.stop - span.start) // self._lanes)
-            tally(self._buckets, np.ascontiguousarray(words[span]), choices.reshape(-1, _BYTES))
+            accumulate(
+                self._buckets, np.ascontiguousarray(words[span]), choices.reshape(-1, _BYTES)
+            )
 
     def shifted(self) -> Words:
-        """Each projection plus W, lane after lane: in [0, 2^27) for an honest vector."""
+        """Returns each projection plus `WINDOW`, lane after lane. For an honest vector, these
+        values lie in [0, 2^27)."""
         by_lane = self._buckets.reshape(_BYTES, 256, self._lanes).transpose(2, 0, 1).copy()
         sums = np.stack([_subset_sums(buckets) for buckets in by_lane])
         offsets = (WINDOW + P - sums[:, 0]).repeat(PROJECTIONS) % P
@@ -100,7 +109,7 @@ class Projector:
 
 
 def prove(secret: Words, challenge: Stream) -> Words:
-    """The bits of each shifted projection, lowest first."""
+    """Makes the proof for `secret`: the bits of each shifted projection, lowest first."""
     projector = Projector(challenge, secret.size)
     projector.add(secret)
     bits = projector.shifted()[:, None] >> np.arange(BITS, dtype=np.uint64)
@@ -108,16 +117,17 @@ def prove(secret: Words, challenge: Stream) -> Words:
 
 
 @kernel
-def _faults(shifted: Words, bits: Words) -> Words:
-    """All zero exactly when the bits are bits and spell the shifted projections."""
-    faults = np.empty(bits.size + shifted.size, np.uint64)
+def _residuals(shifted: Words, bits: Words) -> Words:
+    """Returns values that are all zero exactly when every word of `bits` is 0 or 1, and together
+    they are the binary digits of the shifted projections."""
+    residuals = np.empty(bits.size + shifted.size, np.uint64)
     for j in range(shifted.size):
-        spelled = np.uint64(0)
+        from_bits = np.uint64(0)
         for i in range((j + 1) * BITS - 1, j * BITS - 1, -1):
-            faults[i] = reduce(product(bits[i], reduce(bits[i] + _MINUS_ONE)))
-            spelled = reduce(spelled + spelled + bits[i])
-        faults[bits.size + j] = reduce(shifted[j] + product(_MINUS_ONE, spelled))
-    return faults
+            residuals[i] = reduce(product(bits[i], reduce(bits[i] + _MINUS_ONE)))
+            from_bits = reduce(from_bits + from_bits + bits[i])
+        residuals[bits.size + j] = reduce(shifted[j] + product(_MINUS_ONE, from_bits))
+    return residuals
 
 
 @kernel
@@ -129,10 +139,13 @@ def _dot(words: Words, coefficients: Words) -> np.uint64:
 
 
 def validity(shifted: Words, bits: Words, coefficients: Stream) -> Words:
-    """From shares of degree t, shares of degree 2t of values that are 0 for a right proof, and
-    otherwise all 0 with probability 2^−122."""
+    """Computes an edge's shares of a proof's validity values, which have degree 2t, from its shares
+    of the projections and the bits, which have degree t.
+
+    The values are all 0 for a right proof. For a wrong one, that has probability 2^−122.
+    """
     if bits.size != shifted.size * BITS:
         raise ValueError(f"this proof has {shifted.size * BITS} words, not {bits.size}")
-    faults = _faults(shifted, bits)
-    values = [_dot(faults, coefficients.words(faults.size)) for _ in range(VALIDITY_VALUES)]
+    residuals = _residuals(shifted, bits)
+    values = [_dot(residuals, coefficients.words(residuals.size)) for _ in range(VALIDITY_VALUES)]
     return np.array(values, np.uint64)

@@ -22,18 +22,21 @@ Coalition = tuple[int, ...]
 
 @cache
 def coalitions(edges: int, colluding: int) -> tuple[Coalition, ...]:
+    """Lists every set of `colluding` edges among `edges`, in lexicographic order."""
     return tuple(combinations(range(edges), colluding))
 
 
 @cache
 def _vanishing(coalition: Coalition, edge: int) -> int:
-    """g_T at an edge's point: the polynomial of degree t that is 1 at 0, and 0 on T."""
+    """Evaluates g_T at an edge's point. g_T is the polynomial of degree t that is 1 at 0, and 0 at
+    the points of the coalition T."""
     denominator = prod(member + 1 for member in coalition)
     return prod(member - edge for member in coalition) * pow(denominator, -1, P) % P
 
 
 class _Rows(threading.local):
-    """Room for a chunk of each stream. A thread's shares all use the same, which stays cached."""
+    """Scratch space for one chunk of each of several streams. All the shares that a thread derives
+    reuse it, so it stays in the processor's cache."""
 
     def __init__(self) -> None:
         self.words = np.empty((_STREAMS_AT_ONCE, CHUNK + 8 * SPARE_WORDS), np.uint64)
@@ -45,7 +48,7 @@ _rows = _Rows()
 
 
 def _add_streams(total: Words, first: Words, weight: int, terms: list[tuple[int, Stream]]) -> None:
-    """total += weight·(first + Σ factor·stream), for at most a chunk."""
+    """Adds weight·(first + Σ factor·stream) to `total`, which is at most a chunk long."""
     if not first.size == total.size <= CHUNK:
         raise ValueError(f"cannot add {first.size} words to {total.size} at once")
     for start in range(0, len(terms), _STREAMS_AT_ONCE):
@@ -57,7 +60,7 @@ def _add_streams(total: Words, first: Words, weight: int, terms: list[tuple[int,
 
 
 def mask(secret: Words, streams: Iterable[Stream]) -> Words:
-    """y, from x."""
+    """Hides a secret x as y = x + Σ PRG(seed_T), given the stream of each coalition's seed."""
     masked, terms = np.zeros(secret.size, np.uint64), [(1, stream) for stream in streams]
     for span in chunks(secret.size):
         _add_streams(masked[span], secret[span], 1, terms)
@@ -65,7 +68,8 @@ def mask(secret: Words, streams: Iterable[Stream]) -> Words:
 
 
 class Share:
-    """One edge's share of a masked vector, derived front to back, a piece at a time."""
+    """Derives one edge's share of a secret from the masked vector, front to back, a chunk at a
+    time. `streams` expand the seeds of the coalitions that leave the edge out."""
 
     def __init__(self, masked: Blob, edge: int, streams: Mapping[Coalition, Stream]) -> None:
         self._masked, self._done = masked, 0
@@ -78,10 +82,10 @@ class Share:
 
 
 def zero_shares(count: int, edge: int, streams: Mapping[Coalition, Stream]) -> Words:
-    """One edge's shares of `count` zeros, each on its own polynomial of degree 2t.
+    """Derives one edge's shares of `count` zeros, each on its own polynomial of degree 2t.
 
-    Coalition T's seed adds g_T(z)·(r₁·z + … + r_t·z^t): to T, any polynomial that is 0 at 0 and
-    on T is as likely as any other.
+    Coalition T's seed adds g_T(z)·(r₁·z + … + r_t·z^t). So to T, which lacks that seed, any
+    polynomial that is 0 at 0 and on T is as likely as any other.
     """
     total = np.zeros(count, np.uint64)
     for coalition, stream in streams.items():
@@ -92,7 +96,8 @@ def zero_shares(count: int, edge: int, streams: Mapping[Coalition, Stream]) -> W
 
 
 def interpolate(shares: Mapping[int, Words], edge: int | None = None) -> Words:
-    """The shares that `edge` must hold, given those of others; with no edge, the secrets."""
+    """Reconstructs the secrets from `shares`, which are keyed by edge, by Lagrange interpolation.
+    Given an `edge`, it returns the shares that this edge must hold instead."""
     point = 0 if edge is None else edge + 1
     factors = []
     for holder in shares:
@@ -103,12 +108,14 @@ def interpolate(shares: Mapping[int, Words], edge: int | None = None) -> Words:
 
 
 def lies_on(shares: Mapping[int, Words], basis: Iterable[int], edge: int) -> bool:
-    """Whether `edge`'s shares are on the polynomials through the shares of `basis`."""
+    """Tells whether `edge`'s shares lie on the polynomials through those of the edges in
+    `basis`."""
     return np.array_equal(interpolate({k: shares[k] for k in basis}, edge), shares[edge])
 
 
 def find_agreement(shares: Mapping[int, Words], degree: int, liars: int) -> tuple[int, ...] | None:
-    """degree + 1 + liars edges whose shares lie on the same polynomials, if there are any yet.
+    """Finds degree + 1 + liars edges whose shares lie on the same polynomials, or returns None if
+    there are not yet so many.
 
     The first degree + 1 of them interpolate the right secrets, whatever `liars` edges sent.
     """
