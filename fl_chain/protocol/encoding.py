@@ -1,4 +1,5 @@
-"""An update as a public norm and an integer direction of fixed length: no clipping to tune."""
+"""Encodes an update as a public norm and an integer direction of fixed length, so that there is no
+clipping range to tune."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 from fl_chain.errors import UnusableUpdate
 from fl_chain.sharing.field import Integers, chunks
 
+# B in docs/protocol.md: the greatest length of a direction that the contract accepts.
 BOUND = 2**23
-# Rounding moves a direction by at most √d / 2, which is 2^15 at the largest dimension.
+# The length that directions are scaled to. It leaves room for rounding, which moves a direction by
+# at most √d / 2: that is 2^15 at the largest dimension.
 UNIT = BOUND - 2**15
 MIN_SQUARED_NORM = (BOUND - 2**16) ** 2
 MAX_DIMENSION = 2**32
@@ -26,12 +29,16 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Encoded:
+    """An update as a client sends it. `norm` is in fixed point, and `direction` has length `UNIT`,
+    but for rounding."""
+
     norm: int
     direction: Integers = field(repr=False)
 
 
 def checked_norm(values: Floats, max_norm: int = DEFAULT_MAX_NORM) -> float:
-    """Raises `UnusableUpdate`, with the cause, for an update that cannot be sent."""
+    """Returns an update's norm, or raises `UnusableUpdate`, with the cause, if it cannot be sent.
+    The result is a plain float, while `max_norm` is in fixed point."""
     with np.errstate(over="ignore", invalid="ignore"):
         # Not BLAS, whose sums depend on the number of threads.
         length = float(np.sqrt(np.einsum("i,i", values, values)))
@@ -48,6 +55,7 @@ def checked_norm(values: Floats, max_norm: int = DEFAULT_MAX_NORM) -> float:
 
 
 def encode(update: NDArray[Any], max_norm: int = DEFAULT_MAX_NORM) -> Encoded:
+    """Splits an update into its norm and its direction, or raises `UnusableUpdate`."""
     values = update.astype(np.float64)
     length = checked_norm(values, max_norm)
     direction = values.view(np.int64)

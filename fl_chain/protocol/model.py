@@ -1,4 +1,4 @@
-"""A model as the bytes that the chain commits to, and as the vector that updates move.
+"""Converts between a model's bytes, whose hash the chain commits, and the vector that updates move.
 
 Edges use correctly rounded operations only, so that they all get the same bytes.
 """
@@ -29,14 +29,15 @@ _INTEGERS = {
 _DTYPES: dict[str, Any] = _FLOATS | _INTEGERS | {"BOOL": "?"}
 _LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 _FORMAT = 1
-# One key only: safetensors writes several in an order that differs from process to process.
+# All metadata goes under one key, as safetensors orders several differently in each process.
 _METADATA_KEY = "fl_chain"
-# About the root of BatchNorm's epsilon: no channel counts as narrower.
+# Added to each channel's deviation, so that none is zero. About the root of BatchNorm's epsilon.
 _LEAST_DEVIATION = 2.0**-8
 
 
 def bfloat16() -> np.dtype[Any]:
-    import ml_dtypes  # half a second, which few models need
+    """Returns numpy's dtype for bfloat16."""
+    import ml_dtypes  # takes half a second to import, and few models need it
 
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return dtype
@@ -56,12 +57,14 @@ def _dtype(code: str) -> Any:
 
 @dataclass(frozen=True)
 class Layout:
-    """Which float tensors are more than plain weights. docs/models.md says how each travels."""
+    """Records which of a model's float tensors need other treatment than plain weights. It is
+    stored in the model's file, and docs/models.md says how each kind travels."""
 
+    # The tensors that never change, and are left out of updates.
     frozen: list[str] = field(default_factory=list)
-    # Each further name of a tied tensor, and its first name.
+    # Maps each further name of a tied tensor to its first name.
     ties: dict[str, str] = field(default_factory=dict)
-    # Each running variance, and its running mean.
+    # Maps the name of each running variance to that of its running mean.
     statistics: dict[str, str] = field(default_factory=dict)
     # The length of the weights' last step, which the statistics are scaled to.
     pace: float = 2.0**-4
@@ -72,8 +75,11 @@ _NOT_OURS = "the file is not a model that fl-chain saved"
 
 
 class Model:
-    """A safetensors file. Its float tensors, in the order of their names, make up the vector, but
-    for frozen ones and the further names of tied ones. Other tensors never change."""
+    """A model as the bytes of a safetensors file, with their hash.
+
+    Its float tensors, in the order of their names, make up the vector that updates move. Frozen
+    tensors and the further names of tied ones are left out. Tensors of other types never change.
+    """
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -81,6 +87,7 @@ class Model:
 
     @classmethod
     def of(cls, tensors: Tensors, layout: Layout | None = None) -> "Model":
+        """Packs tensors into a model, or raises `InputError` if they cannot be trained or sent."""
         for name, tensor in tensors.items():
             if tensor.dtype not in map(np.dtype, _DTYPES.values()) and not is_bfloat16(tensor):
                 raise InputError(f"the model's {name} is {tensor.dtype}: use real numbers")
@@ -123,7 +130,8 @@ class Model:
         return self._vector(self.tensors)
 
     def update_to(self, trained: Tensors) -> Floats:
-        """The update that would turn this model into `trained`."""
+        """Returns the update that would turn this model into `trained`. Raises `UnusableUpdate` if
+        the tensors do not match, a frozen one has changed, or training has diverged."""
         if difference := self.differs_from(trained):
             raise UnusableUpdate(difference)
         for name in self.layout.frozen:
@@ -139,7 +147,8 @@ class Model:
         return update
 
     def differs_from(self, tensors: Tensors) -> str | None:
-        """How another model's names or shapes differ from this one's."""
+        """Describes how `tensors` differ from this model's in names or shapes; None if they do
+        not."""
         for name in sorted(tensors.keys() ^ self.tensors.keys()):
             return f"its model {'has an extra' if name in tensors else 'lacks the'} tensor {name}"
         for name, tensor in tensors.items():
@@ -148,10 +157,11 @@ class Model:
         return None
 
     def moved_by(self, update: Floats) -> "Model":
+        """Returns the model after an update, with each value clipped to the range of its type."""
         tensors = dict(self.tensors)
         for name, span in self._spans.items():
             old = tensors[name]
-            values = self._natural(name, old) + update[span] / self._scales.get(name, 1.0)
+            values = self._unscaled(name, old) + update[span] / self._scales.get(name, 1.0)
             if name in self.layout.statistics:
                 # A step that takes a deviation to zero or below has overshot.
                 values = np.where(values > 0, np.square(values), old.ravel().astype(np.float64))
@@ -172,26 +182,32 @@ class Model:
 
     @cached_property
     def _spans(self) -> dict[str, slice]:
-        still = {*self.layout.frozen, *self.layout.ties}
+        """Maps the name of each tensor in the vector to its slice of the vector."""
+        left_out = {*self.layout.frozen, *self.layout.ties}
         spans, start = {}, 0
-        for name in sorted(self.tensors.keys() - still):
+        for name in sorted(self.tensors.keys() - left_out):
             if is_float(tensor := self.tensors[name]):
                 spans[name] = slice(start, start := start + tensor.size)
         return spans
 
     @cached_property
     def _scales(self) -> dict[str, Floats]:
-        """If all statistics move by their channels' deviations, that counts as much as the weights'
-        last step. So they neither swamp the weights, nor give a poisoner a lever."""
+        """Returns the factors that scale each running statistic into the vector.
+
+        If all statistics move by their channels' deviations, that counts as much as the weights'
+        last step. So they neither swamp the weights, nor can a poisoner move them unseen.
+        """
         count = 2 * sum(self.tensors[name].size for name in self.layout.statistics)
         scales = {}
         for variance, mean in self.layout.statistics.items():
-            deviations = self._natural(variance, self.tensors[variance])
+            deviations = self._unscaled(variance, self.tensors[variance])
             widths = (deviations + np.median(deviations)) / 2 + _LEAST_DEVIATION
             scales[variance] = scales[mean] = self.layout.pace / sqrt(count) / widths
         return scales
 
     def _pace_after(self, update: Floats) -> float:
+        """Returns the next `Layout.pace`: the length of the weights' part of `update`. A model
+        without running statistics or without weights keeps its pace."""
         parts = [update[span] for name, span in self._spans.items() if name not in self._scales]
         if not self._scales or not parts:
             return self.layout.pace
@@ -202,7 +218,8 @@ class Model:
         integers = np.rint(weights / unit).astype(np.int64)  # whose sum is exact in any order
         return sqrt(int(integers @ integers)) * unit
 
-    def _natural(self, name: str, tensor: NDArray[Any]) -> Floats:
+    def _unscaled(self, name: str, tensor: NDArray[Any]) -> Floats:
+        """Flattens a tensor to float64, and turns a running variance into a deviation."""
         values = tensor.ravel().astype(np.float64)
         with np.errstate(invalid="ignore"):
             return np.sqrt(values) if name in self.layout.statistics else values
@@ -211,7 +228,7 @@ class Model:
         vector = np.empty(self.dimension)
         for name, span in self._spans.items():
             if name in self._scales:
-                vector[span] = self._natural(name, tensors[name]) * self._scales[name]
+                vector[span] = self._unscaled(name, tensors[name]) * self._scales[name]
             else:
                 vector[span] = tensors[name].ravel()
         return vector

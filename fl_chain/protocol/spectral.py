@@ -1,7 +1,8 @@
-"""The integer twin of `Spectral.sol`, step for step. docs/filter.md says why it works.
+"""The default rule, `spectral`: the twin of `Spectral.sol`, step for step. docs/filter.md says why
+it works.
 
-Values have 14 fractional bits. Every division is of non-negative numbers, or an arithmetic shift,
-so both languages round alike.
+Values are in fixed point with 14 fractional bits, so `FULL` stands for 1. Every division is of
+non-negative numbers, or an arithmetic shift, so both languages round alike.
 """
 
 from dataclasses import dataclass
@@ -17,18 +18,22 @@ from fl_chain.sharing.field import Integers
 BITS = 14
 FULL = 1 << BITS
 PASSES = 4
-# In 256ths of a deviation: within the first a client rejoins the crowd; beyond the last it is
-# flagged.
+# Distances from the crowd, in 256ths of a deviation. Within the first a client rejoins the crowd;
+# beyond the last it is flagged.
 LIMITS = (896, 1152)
 # No deviation counts as less than this: 0.004 in a cosine, 0.8% in a norm.
 LEAST_DEVIATION = FULL >> 8
+# A client is flagged when its `echoes`, a count of its near-copies, is this many times the usual.
 CLONE_RATIO = 3
+# Below this skew, the clients' data counts as evenly split.
 EVEN_SKEW = FULL // 4
 
 Members = NDArray[np.bool_]
 
 
 def spectral(cohort: Cohort) -> Verdict:
+    """Flags the outliers, discounts noise, copies and disagreement, and lowers the weights along
+    the directions of most variance. The step is the median norm of the unflagged clients."""
     count, hostile, trusted = len(cohort.norms), cohort.hostile, cohort.trusted
     likeness = _Likeness.of(cohort)
     scores, crowd = _screen(likeness, list(cohort.norms), trusted)
@@ -40,13 +45,19 @@ def spectral(cohort: Cohort) -> Verdict:
 
 @dataclass(frozen=True)
 class _Likeness:
-    """The twin of `Likeness.sol`."""
+    """How alike the clients' directions are: the twin of `Likeness.sol`."""
 
+    # The cosine of each pair, with 0 on the diagonal.
     cosines: Integers
+    # The squared length of the part of each direction that others have too, judged by the nearest
+    # of them. The rest may be noise, added to hide behind.
     shared: Integers
+    # The median of `shared`, and its (f + 1)th smallest value, which f copiers cannot raise.
     typical_shared: int
     low_shared: int
+    # A soft count of each client's near-copies, itself included, with private noise discounted.
     echoes: Integers
+    # The sum of each client's squared cosines.
     energy: Integers
 
     @classmethod
@@ -65,7 +76,12 @@ class _Likeness:
 
 @dataclass(frozen=True)
 class _Crowd:
-    """Each client's agreement with the crowd, and the crowd's own mean and deviation in that."""
+    """Each client's agreement with the crowd, which is the set of typical clients.
+
+    `usual` and `deviation` are the mean and deviation of the agreement within the crowd. `skew`
+    estimates how uneven the data is: by how much more clients resemble their nearest neighbour than
+    the crowd.
+    """
 
     agreement: Integers
     usual: int
@@ -80,9 +96,10 @@ class _Crowd:
 
 
 def _screen(likeness: _Likeness, norms: list[int], trusted: int) -> tuple[dict[int, int], _Crowd]:
-    """The clients that stand clear of the crowd, in norm or in agreement with it, and their
-    distance from it in deviations."""
+    """Finds the outliers: the clients far from the crowd in norm, or in agreement with it. Returns
+    their scores by position, which are distances in deviations, and the crowd's statistics."""
     median = _median(norms)
+    # Each norm relative to the median, squeezed into 0 to 2 so that no huge one dominates.
     sizes = np.array([2 * FULL * norm // (norm + median) for norm in norms])
     agreement = _agreement(likeness, np.ones(len(norms), np.bool_))
     oddness = 2 * _rough_oddness(sizes, trusted) + _rough_oddness(agreement, trusted)
@@ -97,16 +114,20 @@ def _screen(likeness: _Likeness, norms: list[int], trusted: int) -> tuple[dict[i
 
 
 def _least_odd(oddness: Integers, count: int) -> Members:
+    """Returns a mask of the `count` clients with the lowest oddness."""
     return np.isin(np.arange(len(oddness)), np.argsort(oddness, kind="stable")[:count])
 
 
 def _rough_oddness(values: Integers, trusted: int) -> Integers:
+    """Measures each value's distance from the median, in 256ths of the distance that `trusted` of
+    the values are within."""
     gaps = np.abs(values - _median(values.tolist()))
     return np.asarray(256 * gaps // (sorted(gaps.tolist())[trusted - 1] + LEAST_DEVIATION))
 
 
 def _oddness(likeness: _Likeness, sizes: Integers, members: Members) -> Integers:
-    """How far a client's norm is from the crowd's, plus how far its agreement is below."""
+    """Scores each client as an outlier, in 256ths of a deviation: how far its norm is from the
+    crowd's, plus how far its agreement is below the crowd's."""
     crowd = _Crowd.of(likeness, members)
     usual_size, size_deviation = _moments(sizes[members])
     skew = max(likeness.typical_shared + 2 * FULL - crowd.usual, 0)
@@ -117,19 +138,20 @@ def _oddness(likeness: _Likeness, sizes: Integers, members: Members) -> Integers
 
 
 def _agreement(likeness: _Likeness, crowd: Members) -> Integers:
-    """2 plus each client's mean cosine with the rest of the crowd."""
+    """Returns each client's mean cosine with the rest of the crowd, plus 2 to keep it positive."""
     others = int(crowd.sum()) - crowd.astype(np.int64)
     return np.asarray((likeness.cosines @ crowd + 2 * FULL * others) // others)
 
 
 def _moments(values: Integers) -> tuple[int, int]:
+    """Returns the mean and the standard deviation, rounded down."""
     count, total = len(values), int(values.sum())
     return total // count, isqrt(count * int(values @ values) - total**2) // count
 
 
 def _discount(likeness: _Likeness, crowd: _Crowd, scores: dict[int, int], trusted: int) -> Integers:
-    """Starting weights: less for private noise, for copies and for disagreement. Adds plain copies
-    to `scores`."""
+    """Returns the starting weights, which are lower for private noise, for near-copies and for
+    disagreement with the crowd. It also flags the plainest copies, by adding them to `scores`."""
     enough = likeness.typical_shared * 6 // 10
     if crowd.skew < EVEN_SKEW:
         enough = min(enough, likeness.low_shared)
@@ -149,11 +171,13 @@ def _discount(likeness: _Likeness, crowd: _Crowd, scores: dict[int, int], truste
 
 
 def _peel(likeness: _Likeness, weights: Integers, least_total: int) -> list[int]:
-    """Lowers the weights along the direction of most variance, again and again, and blends the
-    stages by how little variance each left."""
+    """Lowers the weights along the direction of most variance, in up to `PASSES` passes, or until
+    they total no more than `least_total`. Returns a blend of the weights that each pass began with,
+    in which those of little variance count most."""
     blend = np.zeros(len(weights), object)
     for _ in range(PASSES):
         total = int(weights.sum())
+        # Power iteration, starting from the client with the most weighted energy.
         pivot = np.zeros_like(weights)
         pivot[np.argmax(likeness.energy * weights)] = FULL
         along = _project(likeness, pivot, weights)
@@ -174,7 +198,8 @@ def _peel(likeness: _Likeness, weights: Integers, least_total: int) -> list[int]
 
 
 def _project(likeness: _Likeness, mix: Integers, weights: Integers) -> Integers:
-    """Each client's inner product with a mix of clients, less the weighted mean of those."""
+    """Returns each client's inner product with a mix of clients, less the weighted mean of those
+    products."""
     lifted = likeness.cosines @ mix + FULL * mix + 2**39 >> BITS
     return np.asarray(lifted - int(lifted @ weights) // int(weights.sum()))
 
