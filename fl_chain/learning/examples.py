@@ -1,4 +1,4 @@
-"""Examples with their targets, a batch at a time."""
+"""Reads batches of inputs and targets from whatever kind of dataset a user gives."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
@@ -21,15 +21,17 @@ from fl_chain.errors import InputError
 Inputs = Tensor | list[Tensor] | dict[str, Tensor]
 Batch = tuple[Inputs, Tensor]
 
-# For passes that keep no gradients.
+# The batch size for passes that keep no gradients.
 _READING_BATCH = 256
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class Examples(Protocol):
+    """A set of examples from which training can take any batch, by index."""
+
     @property
     def dataset(self) -> Any:
-        """What a user's own training function gets."""
+        """The dataset that is passed to a user's own training function."""
 
     def __len__(self) -> int: ...
 
@@ -37,7 +39,7 @@ class Examples(Protocol):
 
 
 class DatasetExamples:
-    """A torch dataset, or a pair of arrays. `owner` says whose it is, in errors."""
+    """Adapts a torch dataset, or a pair of arrays, to `Examples`. `owner` names it in errors."""
 
     def __init__(self, dataset: Any, owner: str) -> None:
         if _is_pair_of_arrays(dataset):
@@ -57,6 +59,7 @@ class DatasetExamples:
         return len(self.dataset)
 
     def batch(self, indices: Tensor) -> Batch:
+        """Stacks the examples at `indices`, tuples or dictionaries, into inputs and targets."""
         if isinstance(self.dataset, DataLoader):
             raise InputError(f"{self._owner} is a DataLoader: pass its dataset")
         match _gather(self.dataset, indices):
@@ -81,17 +84,21 @@ class DatasetExamples:
 
 
 def read_all(examples: Examples) -> Iterator[Batch]:
+    """Yields all the examples in order, in batches."""
     return map(examples.batch, torch.split(torch.arange(len(examples)), _READING_BATCH))
 
 
 def all_targets(examples: Examples) -> Tensor:
+    """Returns every example's target, without loading the inputs where that can be avoided."""
     if (targets := _targets_in_memory(examples.dataset)) is not None:
         return targets
     return torch.cat([targets for _, targets in read_all(examples)])
 
 
 def fingerprint(groups: Iterable[Examples]) -> str:
-    """Enough to notice that data has changed. What is read on demand counts by its size alone."""
+    """Hashes datasets, well enough to notice that they have changed. Only tensors in memory are
+    hashed by content; of data that is read on demand, only the size and a subset's indices
+    count."""
     digest, seen = blake3(), set()
     for group in groups:
         digest.update(b"%d," % len(group))

@@ -1,4 +1,5 @@
-"""A Flower `NumPyClient` as a site. Flower names no tensor: it passes arrays in a fixed order."""
+"""Runs a Flower `NumPyClient` as a site. Flower passes a model as unnamed arrays in a fixed order,
+so `names` here lists the tensors in that order."""
 
 import inspect
 import logging
@@ -23,7 +24,8 @@ Config = Mapping[str, Any]
 
 
 def numpy_client(client: Any) -> Any | None:
-    """The `NumPyClient` that this is, or that `to_client()` made it from."""
+    """Returns `client` if it is a `NumPyClient`, or the one that `to_client()` made it from, or
+    else None."""
     client = getattr(client, "numpy_client", client)
     return client if hasattr(client, "fit") and hasattr(client, "get_parameters") else None
 
@@ -45,11 +47,12 @@ def make_client(client_fn: Callable[..., Any], index: int, count: int, config: C
 
 
 def first_model(client: Any) -> tuple[Model, list[str]]:
-    """The client's own arrays as a model, and the names that it gives them, in order."""
+    """Builds the first model from a client's own arrays. Returns it with the names made up for
+    those arrays, in the client's order."""
     arrays = _arrays(client.get_parameters({}))
     if not arrays:
         raise InputError("the first Flower client has no get_parameters: give the model too")
-    names = [f"array_{place:0{len(str(len(arrays)))}}" for place in range(len(arrays))]
+    names = [f"array_{index:0{len(str(len(arrays)))}}" for index in range(len(arrays))]
     statistics = {names[i]: names[i - 1] for i in range(1, len(arrays)) if _is_variance(arrays, i)}
     tensors = dict(zip(names, arrays, strict=True))
     frozen = [name for name, a in tensors.items() if is_float(a) and np.isinf(a).any()]
@@ -57,7 +60,8 @@ def first_model(client: Any) -> tuple[Model, list[str]]:
 
 
 def names_in(module: nn.Module, client: Any) -> list[str]:
-    """Clients pass a module's whole state, or its parameters, or those that train."""
+    """Names the module's tensors that the client passes, in order. A client may pass the whole
+    state, the parameters, or only those that train; the count of its arrays tells which."""
     parameters = dict(module.named_parameters())
     trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
     orders = [list(module.state_dict()), list(parameters), trained]
@@ -66,13 +70,16 @@ def names_in(module: nn.Module, client: Any) -> list[str]:
 
 
 def arrays_of(model: Model, names: Sequence[str]) -> Arrays:
-    """Copies, as a client may train in place. Flower has no bfloat16."""
+    """Returns a model's tensors as Flower passes them. They are copies, as a client may train in
+    place, and bfloat16 becomes float32, as Flower lacks it."""
     tensors = (model.tensors[name] for name in names)
     return [t.astype(np.float32) if is_bfloat16(t) else t.copy() for t in tensors]
 
 
 @dataclass(frozen=True)
 class FlowerSite:
+    """A site that trains and tests through a Flower client's `fit` and `evaluate`."""
+
     client: Any
     names: Sequence[str]
     config: Config
@@ -105,7 +112,8 @@ class FlowerSite:
 
 
 def pooled(sites: Sequence[FlowerSite], model: Model, number: int) -> Scores:
-    """The clients' own evaluations, weighted by their counts of examples."""
+    """Averages the clients' own evaluations of a model, weighted by their counts of examples. A
+    client whose `evaluate` fails is left out."""
     results = []
     for site in sites:
         try:
@@ -125,13 +133,16 @@ def _arrays(values: Sequence[Any]) -> Arrays:
     return [np.array(value) for value in values]  # a NumPy scalar becomes a 0-d array
 
 
-def _is_variance(arrays: Arrays, place: int) -> bool:
-    """Batch normalisation's, by what lies around it: torch keeps the mean before it and a counter
-    after it, and a new Keras layer has ones, zeros, zeros and ones."""
-    array, before = arrays[place], arrays[max(place - 3, 0) : place]
+def _is_variance(arrays: Arrays, index: int) -> bool:
+    """Guesses from its neighbours whether an array is a batch normalisation's running variance.
+
+    torch keeps the mean before it and a counter after it. In a new Keras layer, it is the last of
+    four arrays of ones, zeros, zeros and ones.
+    """
+    array, before = arrays[index], arrays[max(index - 3, 0) : index]
     if not is_float(array) or array.ndim != 1 or before[-1].shape != array.shape:
         return False
-    if any(a.ndim == 0 and a.dtype.kind == "i" for a in arrays[place + 1 : place + 2]):
+    if any(a.ndim == 0 and a.dtype.kind == "i" for a in arrays[index + 1 : index + 2]):
         return bool((array >= 0).all())
     values = [set(a.tolist()) for a in (*before, array) if a.shape == array.shape]
     return values == [{1}, {0}, {0}, {1}]

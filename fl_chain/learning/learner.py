@@ -19,12 +19,13 @@ from fl_chain.protocol.model import Model
 
 _TRIAL_BATCH = 8
 
+# Hooks into training; see `Learner.assisted`.
 Widen = Callable[[Batch], Batch]
 Follow = Callable[[nn.Module, Sequence[Tensor | None]], Sequence[Tensor | None]]
 
 
 def find_device(name: str) -> torch.device:
-    """`auto` is a GPU where there is one."""
+    """Resolves the setting `train.device`. "auto" is a GPU where there is one, else the CPU."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -38,7 +39,8 @@ def find_device(name: str) -> torch.device:
 
 
 class Learner:
-    """Reuses one module: each call first loads the model that it is given."""
+    """Trains and tests models by a recipe. It reuses one torch module, so each call first loads the
+    model that it is given."""
 
     def __init__(self, module: nn.Module, recipe: Recipe) -> None:
         if not isinstance(module, nn.Module):
@@ -54,8 +56,9 @@ class Learner:
         self._follow: Follow | None = None
 
     def study(self, examples: Examples) -> Objective:
-        """Tries the model on a few examples, and settles the task and the loss."""
-        inputs, targets = _trial(examples)
+        """Tries the module on a few examples to infer the task and the loss, and keeps them in
+        `objective`."""
+        inputs, targets = _trial_batch(examples)
         outputs = self.outputs(self._module.eval(), inputs)
         known = all_targets(examples) if outputs.numel() == targets.numel() else targets
         objective = Objective.of(self.recipe.loss, self.recipe.task, outputs, known)
@@ -64,14 +67,16 @@ class Learner:
         return objective
 
     def snapshot(self, examples: Examples | None = None) -> Model:
-        """The module as a first model. `examples` show which of its buffers training changes."""
+        """Packs the module's present weights as a first model. A trial batch of `examples` shows
+        which buffers training changes, unless the user has a training function of their own."""
         if examples is None or self.recipe.function:
             return state.snapshot(self._module)
         return state.snapshot(
-            self._module, lambda: self.outputs(self._module.train(), _trial(examples)[0])
+            self._module, lambda: self.outputs(self._module.train(), _trial_batch(examples)[0])
         )
 
     def load(self, model: Model) -> nn.Module:
+        """Loads a model into the module, and returns the module in evaluation mode."""
         try:
             state.load(self._module, model.tensors)
         except RuntimeError as error:
@@ -80,7 +85,8 @@ class Learner:
         return self._module.eval()
 
     def train(self, model: Model, examples: Examples, number: int) -> Floats:
-        """The update that local training makes, for the run's `number`th model."""
+        """Trains `model` on `examples`, and returns the update. `number` counts the run's models
+        from 1; a user's training function gets it as the round."""
         if len(examples) == 0:
             raise UnusableUpdate("its data is empty")
         module, recipe = self.load(model).train(), self.recipe
@@ -107,8 +113,11 @@ class Learner:
 
     @contextmanager
     def assisted(self, widen: Widen | None, follow: Follow | None) -> Iterator[None]:
-        """Meanwhile, `widen` adds to each batch, and `follow` gives the gradients of a second step
-        after each, from those of the first."""
+        """Hooks into the built-in training loop for the length of a `with` block.
+
+        `widen` adds examples to each batch. `follow` gets the gradients of each step, and returns
+        those of a second step to take after it.
+        """
         self._widen, self._follow = widen, follow
         try:
             yield
@@ -116,7 +125,8 @@ class Learner:
             self._widen = self._follow = None
 
     def as_update(self, model: Model, change: Tensor) -> Floats:
-        """A change of the trainable parameters, in their order, as an update of `model`."""
+        """Converts a flat change of the trainable parameters, in their order, to an update of
+        `model`."""
         self.load(model)
         with torch.no_grad():
             parts = torch.split(change, [parameter.numel() for parameter in self.trainable])
@@ -125,19 +135,20 @@ class Learner:
         return model.update_to(state.tensors_of(self._module))
 
     def test(self, model: Model, batches: Iterable[Batch]) -> Scores:
-        """Needs an earlier `study`."""
+        """Scores a model on test batches. `study` must have been called first."""
         assert self.objective is not None
         module = self.load(model)
         with torch.no_grad():
             return self.objective.scores((self.outputs(module, x), y) for x, y in batches)
 
     def outputs(self, module: nn.Module, inputs: Inputs) -> Tensor:
+        """Calls the module on `inputs`, and takes the tensor of scores from whatever it returns."""
         listed = [inputs] if isinstance(inputs, Tensor) else inputs
         named = listed if isinstance(listed, dict) else {}
         ordered = [] if isinstance(listed, dict) else listed
         try:
             outputs = module(
-                *map(self._placed, ordered), **{k: self._placed(v) for k, v in named.items()}
+                *map(self._to_device, ordered), **{k: self._to_device(v) for k, v in named.items()}
             )
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             first, cause = [*ordered, *named.values()][0], str(error).partition("\n")[0]
@@ -154,17 +165,18 @@ class Learner:
             )
         return outputs[None] if outputs.ndim == 0 else outputs
 
-    def _placed(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, self._input_type if tensor.is_floating_point() else None)
 
 
-def _trial(examples: Examples) -> Batch:
+def _trial_batch(examples: Examples) -> Batch:
     if len(examples) == 0:
         raise InputError("its data is empty")
     return examples.batch(torch.arange(_TRIAL_BATCH) % len(examples))
 
 
 def _batches(count: int, recipe: Recipe) -> Iterator[Tensor]:
+    """Yields the indices of each shuffled batch, for all the recipe's epochs."""
     batch = recipe.batch
     for _ in range(recipe.epochs):
         order = torch.randperm(count)

@@ -11,7 +11,7 @@ from fl_chain.errors import InputError
 
 
 class _Standardise(nn.Module):
-    """By MNIST's mean and deviation, which speeds up SGD."""
+    """Standardises pixels by MNIST's mean and deviation, which speeds up SGD."""
 
     def forward(self, pixels: Tensor) -> Tensor:
         return (pixels - 0.1307) / 0.3081
@@ -22,6 +22,7 @@ def logistic(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module
 
 
 def mlp(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module:
+    """Builds a network with one hidden layer of 128 units."""
     layers = OrderedDict[str, nn.Module](
         standardise=_Standardise() if len(shape) > 1 else nn.Identity(),
         flatten=nn.Flatten(),
@@ -33,6 +34,7 @@ def mlp(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module:
 
 
 def cnn(shape: Sequence[int] = (1, 28, 28), classes: int = 10) -> nn.Module:
+    """Builds a network of two convolutions and two dense layers, for images of at least 16 × 16."""
     if len(shape) != 3 or min(shape[1:]) < 16:
         raise InputError(
             f"the cnn needs images of channels × height × width, at least 16 × 16, but the inputs "

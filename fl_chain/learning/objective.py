@@ -1,4 +1,4 @@
-"""What a model is trained for, and how well it does."""
+"""Chooses the task and the loss that a model is trained for, and scores the model on test data."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
@@ -16,7 +16,8 @@ from fl_chain.learning.recipe import REGRESSION_LOSSES, Loss
 
 @dataclass(frozen=True)
 class Scores:
-    """Classifiers have `accuracy` and `auc`, and regressions `r2`."""
+    """A model's results on test data. Classifiers have `accuracy` and `auc`, and regressions `r2`;
+    a figure that does not apply is None."""
 
     accuracy: float | None = None
     auc: float | None = None
@@ -24,14 +25,18 @@ class Scores:
     loss: float | None = None
 
     def shown(self) -> list[str]:
+        """Formats each figure that is known, for display."""
         forms = ("accuracy {:.2%}", "AUC {:.4f}", "R2 {:.4f}", "loss {:.4f}")
         return [f.format(v) for f, v in zip(forms, astuple(self), strict=True) if v is not None]
 
 
 @dataclass(frozen=True)
 class Objective:
-    """`classes` is None for a regression. A `binary` model gives one score for each yes or no: a
-    logit, or where `threshold` is ½ a probability."""
+    """A model's task and its loss `function`.
+
+    `classes` is None for a regression. A `binary` model gives one score for each yes-or-no answer:
+    a logit if `threshold` is 0, or a probability if it is ½.
+    """
 
     classes: int | None
     binary: bool
@@ -40,10 +45,11 @@ class Objective:
 
     @classmethod
     def of(cls, loss: Loss, task: str, outputs: Tensor, targets: Tensor) -> "Objective":
-        """Settles what was left open, from one batch's outputs and all of a client's targets."""
-        one_each = outputs[0].numel() == targets[0].numel()
+        """Infers whatever the settings `loss` and `task` leave on "auto", from one batch's outputs
+        and the client's targets."""
+        one_per_target = outputs[0].numel() == targets[0].numel()
         if task == "auto":
-            regression = _is_regression(loss, one_each, targets)
+            regression = _is_regression(loss, one_per_target, targets)
         else:
             regression = task == "regression"
         if regression:
@@ -51,8 +57,8 @@ class Objective:
             return cls(None, False, 0, functional.mse_loss if isinstance(chosen, str) else chosen)
 
         # One-hot rows name one class of several; other rows of 0 and 1 are several yes-or-nos.
-        one_hot = outputs[0].numel() > 1 and one_each and bool((targets.sum(1) == 1).all())
-        binary = one_each and (not one_hot or _is_binary(loss))
+        one_hot = outputs[0].numel() > 1 and one_per_target and bool((targets.sum(1) == 1).all())
+        binary = one_per_target and (not one_hot or _is_binary(loss))
         if loss == "binary-cross-entropy" and not binary:
             raise InputError("train.loss=binary-cross-entropy needs one score for each target")
         ends_in_sigmoid = _last_operation(outputs).startswith("Sigmoid")
@@ -73,7 +79,7 @@ class Objective:
         return self.function(*self._aligned(outputs, targets))
 
     def scores(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Scores:
-        """Of a test set's outputs and targets."""
+        """Scores a model from the outputs and targets of each batch of a test set."""
         count, loss, guesses, truths, ranked = 0, 0.0, [], [], []
         for batch in batches:
             outputs, targets = self._aligned(*batch)
@@ -94,8 +100,8 @@ class Objective:
             return Scores()
         guess, truth, mean_loss = torch.cat(guesses), torch.cat(truths), _finite(loss / count)
         if self.classes is None:
-            missed, spread = (guess - truth).square().sum(), (truth - truth.mean(0)).square().sum()
-            return Scores(r2=_finite(float(1 - missed / spread)), loss=mean_loss)
+            residual, total = (guess - truth).square().sum(), (truth - truth.mean(0)).square().sum()
+            return Scores(r2=_finite(float(1 - residual / total)), loss=mean_loss)
         counted = truth != _IGNORED
         accuracy = int((guess == truth)[counted].sum()) / max(int(counted.sum()), 1)
         if not ranked:
@@ -105,7 +111,9 @@ class Objective:
         return Scores(accuracy, auc, loss=mean_loss)
 
     def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Never broadcasts: a column of outputs against a row of targets is a silent wrong loss."""
+        """Gives outputs and targets the shapes and types that the loss needs, or raises
+        `InputError`. It never broadcasts, as a column of outputs against a row of targets gives a
+        wrong loss silently."""
         outputs = outputs.float() if outputs.element_size() < 4 else outputs
         targets = targets.to(outputs.device)
         if outputs.numel() == targets.numel():
@@ -133,7 +141,7 @@ class Objective:
         return outputs, classes
 
 
-_IGNORED = -100  # torch's mark for padding
+_IGNORED = -100  # the target that torch's losses skip, as for padding
 _NAMED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,
@@ -141,12 +149,16 @@ _NAMED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _is_regression(loss: Loss, one_each: bool, targets: Tensor) -> bool:
+def _is_regression(loss: Loss, one_per_target: bool, targets: Tensor) -> bool:
     if isinstance(loss, str) and loss != "auto":
         return loss in REGRESSION_LOSSES
     if isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss) or loss in _NAMED.values():
         return True
-    return one_each and not _is_binary(loss) and not bool(((targets == 0) | (targets == 1)).all())
+    return (
+        one_per_target
+        and not _is_binary(loss)
+        and not bool(((targets == 0) | (targets == 1)).all())
+    )
 
 
 def _takes_probabilities(loss: Loss) -> bool:
@@ -159,7 +171,7 @@ def _is_binary(loss: Loss) -> bool:
 
 
 def _last_operation(outputs: Tensor) -> str:
-    """The last that did more than reshape."""
+    """Names the last autograd operation behind `outputs` that did more than reshape."""
     node = outputs.grad_fn
     while node and node.name().startswith(("Squeeze", "View", "Reshape", "Select")):
         node = node.next_functions[0][0]
@@ -167,13 +179,15 @@ def _last_operation(outputs: Tensor) -> str:
 
 
 def _classes_second(outputs: Tensor, targets: Tensor) -> Tensor:
-    """A sequence model has its classes last, and torch's losses want them second."""
+    """Moves the axis of the classes to second place, where torch's losses want it. A sequence model
+    has it last."""
     classes_last = outputs.ndim > 2 and outputs.shape[:-1] == targets.shape
     return outputs.movedim(-1, 1) if classes_last else outputs
 
 
 def _mean_auc(scores: NDArray[np.floating], positive: NDArray[np.bool_]) -> float | None:
-    """Each column against the rest, over the columns that have both kinds; a tie counts half."""
+    """Averages each class's one-against-the-rest AUC, over the classes that have both positive and
+    negative examples. A tie counts half."""
     areas = []
     for column, is_positive in zip(scores.T, positive.T, strict=True):
         others, own = np.sort(column[~is_positive]), column[is_positive]

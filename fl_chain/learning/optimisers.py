@@ -1,4 +1,4 @@
-"""One step of local training. No optimiser state outlives a round."""
+"""Builds the optimiser for local training. No optimiser state outlives a round."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,8 +11,9 @@ Step = Callable[[Sequence[Tensor | None]], None]
 
 
 def stepper(parameters: Sequence[Tensor], recipe: Recipe) -> Step:
-    """Gives a function that takes the parameters' gradients, and moves them."""
-    # In half precision a small step rounds to nothing, and Adam's epsilon to zero.
+    """Returns a function that takes the parameters' gradients and makes one optimiser step."""
+    # Half-precision parameters train through float32 copies: in half precision a small step rounds
+    # to nothing, and Adam's epsilon to zero.
     masters = [p.detach().float() if p.element_size() < 4 else p for p in parameters]
     halves = [(p, m) for p, m in zip(parameters, masters, strict=True) if p is not m]
     # torch.optim takes over a second to import, and plain SGD is one line.

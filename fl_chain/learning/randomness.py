@@ -1,4 +1,4 @@
-"""Training that depends on the run's seed alone."""
+"""Seeds the global random generators, so that training depends on the run's seed alone."""
 
 import random
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ def seeded(*key: int) -> Iterator[None]:
     the caller's afterwards. Users' datasets and training code draw on all three."""
     gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
     seed = int(np.random.SeedSequence([len(key), *key]).generate_state(1, np.uint64)[0])
-    pythons, numpys = random.getstate(), np.random.get_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=range(gpus)):
         torch.default_generator.manual_seed(seed)
         if gpus:
@@ -24,5 +24,5 @@ def seeded(*key: int) -> Iterator[None]:
         try:
             yield
         finally:
-            random.setstate(pythons)
-            np.random.set_state(numpys)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

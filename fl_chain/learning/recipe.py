@@ -1,4 +1,5 @@
-"""How a client trains. Free of torch, so that settings are checked before it loads."""
+"""The settings of a client's local training. This module does not import torch, so that settings
+can be checked before torch loads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +7,7 @@ from typing import Any
 
 REGRESSION_LOSSES = ("mse", "mae", "huber")
 LOSSES = ("auto", "cross-entropy", "binary-cross-entropy", *REGRESSION_LOSSES)
-# Each optimiser, and its rate unless one is set.
+# Each optimiser's default learning rate.
 OPTIMISERS = {"sgd": 0.1, "adam": 0.001, "adamw": 0.001, "rmsprop": 0.001}
 TASKS = ("auto", "classification", "regression")
 
@@ -15,7 +16,7 @@ Loss = str | Callable[..., Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The settings `train.*` and `task`, with users' functions loaded."""
+    """Says how a client trains: the settings `train.*` and `task`, with users' functions loaded."""
 
     rate: float = OPTIMISERS["sgd"]
     batch: int = 64

@@ -15,12 +15,17 @@ logger = logging.getLogger(__name__)
 
 
 class Site(Protocol):
+    """Anything that can train the committed model on one client's data."""
+
     def train(self, model: Model, number: int) -> Floats:
-        """`number` counts the models that the run commits, from 1."""
+        """Trains `model` and returns the update. `number` is that of the model being made, counting
+        the run's committed models from 1."""
 
 
 @dataclass(frozen=True)
 class DatasetSite:
+    """A site that trains a `Learner` on its own examples."""
+
     learner: Learner
     examples: Examples
 
@@ -29,8 +34,12 @@ class DatasetSite:
 
 
 def local_update(site: Site, model: Model, seed: int, client: int, commits: int) -> Floats:
-    """Randomness depends on the count of committed models, so an aborted round changes no later
-    one. Any failure is an `UnusableUpdate`: one site's trouble must not stop the others."""
+    """Runs one client's training under seeded randomness, and returns its update.
+
+    The randomness depends on `commits`, the count of committed models, so an aborted round changes
+    no later one. Any failure becomes an `UnusableUpdate`, as one site's trouble must not stop the
+    others.
+    """
     try:
         with seeded(seed, client, commits):
             return site.train(model, commits + 1)

@@ -1,4 +1,4 @@
-"""Between a torch module and the committed model."""
+"""Moves weights between a torch module and the numpy arrays of a `Model`."""
 
 from collections.abc import Callable, Mapping
 
@@ -12,7 +12,8 @@ from fl_chain.protocol.model import Layout, Model, Tensors, bfloat16, is_bfloat1
 
 
 def tensors_of(module: nn.Module) -> Tensors:
-    """On the CPU, these share the module's memory."""
+    """Returns a module's state as numpy arrays. On the CPU, they are views of the module's
+    memory."""
     return arrays_of(module.state_dict())
 
 
@@ -25,8 +26,11 @@ def load(module: nn.Module, tensors: Tensors) -> None:
 
 
 def snapshot(module: nn.Module, rehearse: Callable[[], object] | None = None) -> Model:
-    """A first model. A buffer that `rehearse` leaves alone is a constant, and is frozen: honest
-    training would never undo a poisoner's change to it."""
+    """Packs a module as a first model, and works out its frozen, tied and statistics tensors.
+
+    `rehearse` runs a trial batch. A buffer that it leaves alone is a constant, and is frozen:
+    honest training would never undo a poisoner's change to it.
+    """
     tensors = {name: tensor.copy() for name, tensor in tensors_of(module).items()}
     after = tensors
     if rehearse:
@@ -46,8 +50,8 @@ def snapshot(module: nn.Module, rehearse: Callable[[], object] | None = None) ->
         elif isinstance(live, nn.Parameter):
             frozen += [] if live.requires_grad else [name]
         elif not _is_statistic(name):
-            idle = rehearse is not None and np.array_equal(tensor, after[name])
-            frozen += [name] if idle or not np.isfinite(tensor).all() else []
+            unchanged = rehearse is not None and np.array_equal(tensor, after[name])
+            frozen += [name] if unchanged or not np.isfinite(tensor).all() else []
     statistics = {
         name: mean
         for name in tensors.keys() - ties.keys() - set(frozen)

@@ -1,1 +1,1 @@
-"""Users' files as datasets: tables, arrays and images, under one declared schema."""
+"""Turns users' tables, arrays and images into datasets, under one schema for all clients."""

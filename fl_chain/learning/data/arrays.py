@@ -1,4 +1,4 @@
-"""NumPy's `.npz`, never unpickled."""
+"""Reads examples from NumPy's `.npz` files, without ever unpickling."""
 
 import re
 import zipfile
@@ -17,7 +17,7 @@ _TARGETS = {"y", "labels", "label", "targets", "target", "arr1"}
 
 
 def read_npz(path: Path) -> tuple[Pair, Pair | None]:
-    """The training arrays, and the test arrays if it has them."""
+    """Reads the training inputs and targets, and the test ones if the file has them."""
     try:
         if not zipfile.is_zipfile(path):
             raise ValueError("it is not a zip archive, as numpy.savez writes")
@@ -39,7 +39,11 @@ def read_npz(path: Path) -> tuple[Pair, Pair | None]:
 
 
 def as_inputs(array: NDArray[Any], name: str) -> NDArray[Any]:
-    """Bytes with two or more axes each are pixels: they go from 0 to 1, channels first."""
+    """Converts an array of examples to a model's inputs, as float32 or int64.
+
+    Examples that are bytes with two or three axes count as images: they are scaled to run from 0 to
+    1, with channels first. `name` says where the array is from, in errors.
+    """
     if array.dtype == np.uint8 and array.ndim in (3, 4):
         if array.ndim == 3:
             array = array[:, None]
@@ -53,9 +57,11 @@ def as_inputs(array: NDArray[Any], name: str) -> NDArray[Any]:
 
 
 def _pair(path: Path, arrays: Any, part: str) -> Pair | None:
-    words = {re.sub(r"[\W_]", "", name.lower()): name for name in arrays}
+    """Finds the inputs and targets of `part` ("train", "test" or "") by their usual names. Returns
+    None if the file has neither."""
+    by_key = {re.sub(r"[\W_]", "", name.lower()): name for name in arrays}
     found = [
-        [name for word, name in words.items() if part in word and word.replace(part, "") in role]
+        [name for key, name in by_key.items() if part in key and key.replace(part, "") in role]
         for role in (_INPUTS, _TARGETS)
     ]
     if found == [[], []]:

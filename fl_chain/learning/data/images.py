@@ -1,4 +1,4 @@
-"""A folder with a folder of images for each class."""
+"""Reads a dataset of images from a folder that has a subfolder for each class."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,19 +15,22 @@ from torch.utils.data import Dataset
 from fl_chain.errors import InputError
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+# Images are resized to the usual side, unless all have one size and it is at most the largest.
 _USUAL_SIDE, _LARGEST_KEPT_SIDE = 64, 256
-_KEPT_BYTES = 2**30
+# A dataset's decoded images are cached if they all fit in this many bytes.
+_CACHE_BYTES = 2**30
 
 
 def visible(folder: Path) -> list[Path]:
-    """Without what macOS, Windows and Jupyter leave behind."""
+    """Lists a folder by name, without hidden files and what macOS, Windows and Jupyter leave."""
     litter = ("__macosx", "thumbs.db", "desktop.ini")
     paths = (p for p in folder.iterdir() if p.name.lower() not in litter and p.name[0] != ".")
     return sorted(paths, key=lambda path: path.name.casefold())
 
 
 def list_images(folder: Path, notes: list[str]) -> tuple[NDArray[Any], NDArray[np.str_]]:
-    """The files, and their classes."""
+    """Lists the image files under `folder`, and each one's class, which is its subfolder's name.
+    Other files are reported in `notes`."""
     files, classes, others = [], [], []
     for entry in visible(folder):
         for path in _walk(entry):
@@ -46,10 +49,14 @@ def list_images(folder: Path, notes: list[str]) -> tuple[NDArray[Any], NDArray[n
 
 
 def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int]:
-    """Grey if all are. Their own size, if it is one and not large."""
+    """Chooses the channels, height and width that all the images are converted to.
+
+    They stay grey if all are grey. Unless `side` is given, they keep their size if all have the
+    same one and it is not large.
+    """
     sizes, channels = set(), 1
     for path in files:
-        with _opened(path) as image:
+        with _open_image(path) as image:
             sizes.add(image.size)
             channels = channels if image.mode[0] in "1LIF" else 3
     if side is None and len(sizes) == 1 and max(size := sizes.pop()) <= _LARGEST_KEPT_SIDE:
@@ -58,26 +65,27 @@ def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int
 
 
 class ImageFiles(Dataset[tuple[Tensor, Tensor]]):
-    """Pixels from 0 to 1, decoded on first use, and kept if they are few enough."""
+    """A dataset that decodes image files on demand, to pixels from 0 to 1. It caches the decoded
+    images if all of them fit in 1 GiB."""
 
     def __init__(self, files: Sequence[Path], targets: Tensor, shape: Sequence[int]) -> None:
         self._files, self.all_targets, self._shape = files, targets, shape
-        self._kept: dict[int, Tensor] = {}
+        self._cache: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self._files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        pixels = self._kept.get(index := int(index))
+        pixels = self._cache.get(index := int(index))
         if pixels is None:
             pixels = _decode(self._files[index], *self._shape)
-            if pixels.nbytes * len(self) <= _KEPT_BYTES:
-                self._kept[index] = pixels
+            if pixels.nbytes * len(self) <= _CACHE_BYTES:
+                self._cache[index] = pixels
         return pixels / (255 if pixels.dtype == torch.uint8 else 65535), self.all_targets[index]
 
 
 def _decode(path: Path, channels: int, height: int, width: int) -> Tensor:
-    with _opened(path) as image:
+    with _open_image(path) as image:
         image.draft(None, (max(height, width),) * 2)  # a JPEG decodes faster at a smaller size
         upright = ImageOps.exif_transpose(image)
         # Scans often have 16 bits, which a conversion to grey would clip.
@@ -87,7 +95,7 @@ def _decode(path: Path, channels: int, height: int, width: int) -> Tensor:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _open_image(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             yield image

@@ -1,4 +1,4 @@
-"""Works a schema out from the training data, where none is declared."""
+"""Infers a schema from the training data, for when the user declares none."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,11 @@ _SCALED_LIMIT = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Wishes:
-    """The settings that shape a schema. With `scale_arrays`, the model is a built-in one."""
+    """The user's settings that guide the inference of a schema.
+
+    `scale_arrays` lets the schema rescale the inputs and targets of arrays. It is set for built-in
+    models only; a user's own model gets the arrays unscaled.
+    """
 
     label: str | None = None
     task: str = "auto"
@@ -45,7 +49,9 @@ class Wishes:
 def infer_schema(
     trains: Sequence[Source], tests: Sequence[Source], wishes: Wishes, notes: list[str]
 ) -> Schema:
-    """Scaling and categories come from the training examples alone; classes from all."""
+    """Infers one schema that fits all the sources. Scaling and categories come from the training
+    examples alone, and classes from the test examples too. Columns left out are reported in
+    `notes`."""
     trains, tests = ([source for source in group if len(source)] for group in (trains, tests))
     if not trains:
         raise InputError("the data holds no example to train on")
@@ -69,7 +75,8 @@ def infer_schema(
 
 
 def _features(tables: Sequence[Table], wishes: Wishes, notes: list[str]) -> list[Number | Category]:
-    """In the order of their names, so that no site's order of columns matters."""
+    """Makes a feature of each useful column: a number if at least half of its values are numbers,
+    else a category. They are sorted by name, so that no site's order of columns matters."""
     names = {key_of(name): name for table in reversed(tables) for name in table.names}
     for name in (*wishes.ignore, *wishes.categorical):
         if key_of(name) not in names:
@@ -96,6 +103,7 @@ def _features(tables: Sequence[Table], wishes: Wishes, notes: list[str]) -> list
 
 
 def _category(name: str, tables: Sequence[Table], filled: int, asked_for: bool) -> Category:
+    """Makes a categorical feature of a column, or refuses one with too many different values."""
     values = _distinct(value for table in tables for value in table.texts(name).present())
     # Names and dates teach nothing, and would be listed in the schema for all to read.
     plausible = max(12, min(filled // 3, 3 * isqrt(filled)))
@@ -108,24 +116,27 @@ def _category(name: str, tables: Sequence[Table], filled: int, asked_for: bool) 
 
 
 def _array_fields(arrays: Sequence[NDArray[Any]], name: str, wishes: Wishes) -> dict[str, Any]:
+    """Infers the schema's `shape` for arrays, and its `scaling` if they look unscaled."""
     sample = as_inputs(arrays[0][:1], name)
     fields: dict[str, Any] = {"shape": sample.shape[1:]}
     if wishes.scale_arrays and all(array.shape[1:] == sample.shape[1:] for array in arrays):
         rows = np.concatenate([as_inputs(a, name).reshape(len(a), -1) for a in arrays])
         if rows.dtype.kind != "f" or np.abs(rows).max() > _SCALED_LIMIT:
-            # Images keep their proportions.
-            whole = [Scaling(scale=np.abs(rows).max() or 1)] * rows.shape[1]
-            fields["scaling"] = whole if sample.ndim > 2 else [_moments(c) for c in rows.T]
+            # All pixels get one scale, so that an image keeps its contrast.
+            uniform = [Scaling(scale=np.abs(rows).max() or 1)] * rows.shape[1]
+            fields["scaling"] = uniform if sample.ndim > 2 else [_moments(c) for c in rows.T]
     return fields
 
 
 def _label_fields(
     trains: Sequence[Source], tests: Sequence[Source], wishes: Wishes
 ) -> dict[str, Any]:
+    """Infers the schema's fields for the labels: `classes`, or a regression's `target` or
+    `outputs`."""
     sources, label, labels = [*trains, *tests], wishes.label, trains[0].labels
     if labels is not None and labels.ndim > 1:
         return {"outputs": int(np.prod(labels.shape[1:]))}
-    if wishes.task == "regression" or (wishes.task == "auto" and _is_measured(sources, label)):
+    if wishes.task == "regression" or (wishes.task == "auto" and _looks_continuous(sources, label)):
         if labels is not None and not wishes.scale_arrays:
             return {}
         return {"target": _moments(np.concatenate([label_numbers(s, label) for s in trains]))}
@@ -142,7 +153,9 @@ def _label_fields(
     return {"classes": classes}
 
 
-def _is_measured(sources: Sequence[Source], label: str | None) -> bool:
+def _looks_continuous(sources: Sequence[Source], label: str | None) -> bool:
+    """Tells whether the labels look like a regression's: numbers, and either many different ones or
+    not all whole. An array of integers always holds classes."""
     tables = [source.inputs for source in sources if isinstance(source.inputs, Table)]
     if tables and 2 * sum(t.count_numbers(label or "") for t in tables) <= sum(map(len, tables)):
         return False
@@ -153,7 +166,8 @@ def _is_measured(sources: Sequence[Source], label: str | None) -> bool:
 
 
 def _moments(values: NDArray[Any]) -> dict[str, Any]:
-    """Summed in sorted order, so that the order of the rows changes no digit."""
+    """Returns the mean and the scale that standardise `values`. They are summed in sorted order, so
+    that the order of the rows changes no digit."""
     ordered = np.sort(values.astype(np.float64))
     mean = float(ordered.mean())
     constant = ordered[0] == ordered[-1]
@@ -161,7 +175,8 @@ def _moments(values: NDArray[Any]) -> dict[str, Any]:
 
 
 def _distinct(values: Iterable[str]) -> list[str]:
-    """In one spelling each; whole numbers by value, then the rest by letter."""
+    """Lists the different values, in one spelling each: whole numbers first, by value, and then the
+    rest alphabetically."""
     spellings = {key_of(value): value for value in sorted(values, reverse=True)}
 
     def order(key: str) -> tuple[int, int, str]:

@@ -1,4 +1,5 @@
-"""What all clients share: the features in order, their scaling, and the classes."""
+"""The schema, which makes all clients encode their data alike: the features in order, their
+scaling, and the classes."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,6 +25,8 @@ class _Strict(BaseModel):
 
 
 class Scaling(_Strict):
+    """Standardises values, by subtracting `mean` and dividing by `scale`."""
+
     mean: float = 0
     scale: float = Field(default=1, gt=0)
 
@@ -32,7 +35,8 @@ class Scaling(_Strict):
 
 
 class Number(Scaling):
-    """A missing value becomes the mean; with `gaps`, one more input marks it."""
+    """A numeric column, as one standardised input. A missing value becomes the mean; with `gaps`, a
+    second input is 1 where the value was missing."""
 
     name: str
     gaps: bool = False
@@ -42,13 +46,14 @@ class Number(Scaling):
         return 1 + self.gaps
 
     def write(self, table: Table, out: NDArray[np.float32], notes: list[str]) -> None:
+        """Encodes this column of `table` into `out`, which has `width` columns."""
         values = self.apply(table.numbers(self.name))
         out[:, 0] = np.nan_to_num(values)
         out[:, 1:] = np.isnan(values)[:, None]
 
 
 class Category(_Strict):
-    """One input for each value; a missing or an unknown one sets none."""
+    """A categorical column, one-hot encoded. A missing or an unknown value sets no input."""
 
     name: str
     values: list[str]
@@ -58,9 +63,10 @@ class Category(_Strict):
         return len(self.values)
 
     def write(self, table: Table, out: NDArray[np.float32], notes: list[str]) -> None:
-        places = table.texts(self.name).places_in(self.values)
-        out[:] = places[:, None] == np.arange(self.width)
-        if len(unknown := np.flatnonzero((places < 0) & table.filled(self.name))):
+        """Encodes this column of `table` into `out`, and reports unknown values in `notes`."""
+        indices = table.texts(self.name).places_in(self.values)
+        out[:] = indices[:, None] == np.arange(self.width)
+        if len(unknown := np.flatnonzero((indices < 0) & table.filled(self.name))):
             notes.append(
                 f"{table.describe(self.name, unknown[0])}, which the schema lacks: "
                 f"{len(unknown)} such values count as missing"
@@ -68,8 +74,11 @@ class Category(_Strict):
 
 
 class Schema(_Strict):
-    """Tables have `label` and `features`; arrays and images a `shape`. Without `classes` the task
-    is a regression, and `target` scales its values. docs/data.md describes the file."""
+    """Says how examples become a model's inputs and targets. docs/data.md describes its file.
+
+    Tables have `label` and `features`; arrays and images have a `shape`. Without `classes` the task
+    is a regression, and `target` scales its values.
+    """
 
     format: Literal[1] = 1
     label: str | None = None
@@ -98,7 +107,7 @@ class Schema(_Strict):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """From its file, or from a run folder."""
+        """Reads a schema from its file, or from the `schema.json` of a run folder."""
         path = Path(path, "schema.json") if Path(path).is_dir() else Path(path)
         try:
             return cls.model_validate_json(path.read_text("utf-8-sig"))
@@ -121,22 +130,23 @@ class Schema(_Strict):
         return [feature.name for feature in self.features or []]
 
     def inputs(self, path: str | Path, decimal: str | None = None) -> Tensor:
-        """A table's rows as the model takes them. It needs no label."""
+        """Reads a table and encodes its rows as the model's inputs. The table needs no label."""
         if not self.features:
             raise InputError("this schema is not a table's")
         source, _ = read_source(Path(path), None, self.columns, decimal, [])
         return self._inputs(source, [])
 
     def predictions(self, outputs: Tensor) -> list[Any]:
-        """A model's outputs as classes, or as values in the label's own units."""
+        """Decodes a model's outputs into classes, or into values in the label's own units."""
         values = outputs.detach().double().reshape(len(outputs), -1)
         if self.classes:
             chosen = values.argmax(1) if values.shape[1] > 1 else (values[:, 0] > 0).long()
-            return [self.classes[place] for place in chosen.tolist()]
+            return [self.classes[index] for index in chosen.tolist()]
         scaling = self.target or Scaling()
         return (values * scaling.scale + scaling.mean).squeeze(1).tolist()
 
     def dataset(self, source: Source, notes: list[str]) -> Dataset[Any]:
+        """Encodes a source as a torch dataset of inputs and targets."""
         if len(source) == 0:
             return TensorDataset(torch.empty(0, *self.input_shape), torch.empty(0))
         if (source.kind == "table") != bool(self.features):
@@ -170,14 +180,15 @@ class Schema(_Strict):
             values = label_numbers(source, self.label)
             return (self.target or Scaling()).apply(values).astype(np.float32)
         texts = label_texts(source, self.label)
-        places = texts.places_in(self.classes)
-        if (places < 0).any():
-            unknown = texts.values[texts.codes[places.argmin()]]
+        indices = texts.places_in(self.classes)
+        if (indices < 0).any():
+            unknown = texts.values[texts.codes[indices.argmin()]]
             raise InputError(f"{source.name} has the class {unknown!r}, which the schema lacks")
-        return places
+        return indices
 
 
 def label_texts(source: Source, label: str | None) -> Texts:
+    """Returns a source's labels as text, for a classifier. `label` names a table's column."""
     if isinstance(source.inputs, Table):
         return source.inputs.texts(label or "")
     assert source.labels is not None
@@ -187,6 +198,7 @@ def label_texts(source: Source, label: str | None) -> Texts:
 
 
 def label_numbers(source: Source, label: str | None) -> Floats:
+    """Returns a source's labels as finite numbers, for a regression, or raises `InputError`."""
     labels = (
         source.inputs.numbers(label or "") if isinstance(source.inputs, Table) else source.labels
     )

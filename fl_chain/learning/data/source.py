@@ -1,4 +1,4 @@
-"""One file or folder as it was read, before any schema."""
+"""Reads a user's file or folder of examples as it is, before any schema applies."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -21,8 +21,11 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
 
 @dataclass(frozen=True)
 class Source:
-    """`inputs` is a table, which holds its own labels; or an array, of numbers or of images' paths,
-    beside its `labels`."""
+    """The examples of one file or folder.
+
+    `inputs` is either a table, which holds its own labels, or an array of numbers or of images'
+    paths, whose labels are in `labels`.
+    """
 
     name: str
     inputs: Table | NDArray[Any]
@@ -45,7 +48,11 @@ class Source:
 def read_source(
     path: Path, label: str | None, names: Collection[str], mark: str | None, notes: list[str]
 ) -> tuple[Source, Source | None]:
-    """The examples, and the test set if the source has its own. `names` are a schema's columns."""
+    """Reads the examples at `path`, and its test set if it has its own.
+
+    For a table, `label` and `names` are the columns to expect, `mark` is the decimal mark if the
+    user has set one, and rows without a label are skipped. What is skipped is reported in `notes`.
+    """
     name, suffix = str(path), path.suffix.lower()
     if path.is_dir() and is_idx_folder(path):
         return Source(name, *read_idx(path, "train")), Source(name, *read_idx(path, "t10k"))

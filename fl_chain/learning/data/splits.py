@@ -1,4 +1,5 @@
-"""Ways to deal one training set out to clients."""
+"""Ways to divide one training set among clients. Each returns the indices of each client's
+examples."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,15 @@ Indices = NDArray[np.int64]
 def split_evenly(
     labels: Indices, clients: int, _: float, rng: np.random.Generator
 ) -> list[Indices]:
+    """Gives each client an equal, random part of the examples."""
     return np.array_split(rng.permutation(len(labels)), clients)
 
 
 def split_dirichlet(
     labels: Indices, clients: int, alpha: float, rng: np.random.Generator
 ) -> list[Indices]:
-    """Each class goes to the clients in Dirichlet(alpha) proportions; a small alpha is skewed."""
+    """Divides each class among the clients in Dirichlet(alpha) proportions. The smaller alpha is,
+    the more skewed the split."""
     by_class = []
     for label in np.unique(labels):
         members = rng.permutation(np.flatnonzero(labels == label))
@@ -29,8 +32,8 @@ def split_dirichlet(
 def split_by_groups(
     labels: Indices, clients: int, bias: float, rng: np.random.Generator
 ) -> list[Indices]:
-    """As Fang et al. do: clients form a group for each class, and an example goes to its class's
-    group with probability `bias`, else to another."""
+    """Splits as Fang et al. do: the clients form a group for each class, and an example goes to its
+    class's group with probability `bias`, else to another group."""
     classes, own = np.unique(labels, return_inverse=True)
     groups = len(classes)
     if not 2 <= groups <= clients:
@@ -40,8 +43,8 @@ def split_by_groups(
     other = (own + rng.integers(1, groups, len(own))) % groups
     group = np.where(rng.random(len(own)) < bias, own, other)
     # Client c is in group c mod groups.
-    owner = group + groups * rng.integers((clients - group - 1) // groups + 1)
-    return [np.flatnonzero(owner == client) for client in range(clients)]
+    assigned = group + groups * rng.integers((clients - group - 1) // groups + 1)
+    return [np.flatnonzero(assigned == client) for client in range(clients)]
 
 
 SPLITS = {"iid": split_evenly, "dirichlet": split_dirichlet, "fang": split_by_groups}

@@ -1,4 +1,4 @@
-"""A table's columns, each as numbers or as text."""
+"""Holds a table in memory, and gives each of its columns as numbers or as text."""
 
 import difflib
 import re
@@ -21,18 +21,21 @@ _MISSING = ["", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "?", "-", "-
 
 
 def key_of(name: str) -> str:
-    """Names, classes and categories match whatever their letter case, spacing and full stop."""
+    """Normalises the name of a column, a class or a category, so that names match whatever their
+    letter case, spacing, underscores and final full stop."""
     return re.sub(r"[\s_]+", " ", normalize("NFKC", name)).strip().rstrip(".").casefold()
 
 
 def nearest(name: str, names: Iterable[str]) -> str:
+    """Returns the one of `names` that is most like `name`, to suggest in an error."""
     by_key = {key_of(other): other for other in names}
     return by_key[difflib.get_close_matches(key_of(name), by_key, n=1, cutoff=0)[0]]
 
 
 @dataclass(frozen=True)
 class Texts:
-    """`codes` index `values`; −1 is a missing one."""
+    """A column of text, dictionary-encoded: each row's code is an index into `values`, or −1 if its
+    value is missing."""
 
     values: list[str]
     codes: Indices
@@ -48,18 +51,22 @@ class Texts:
         return Texts(self.values, self.codes[rows])
 
     def present(self) -> list[str]:
+        """Lists the values that occur in these rows."""
         return [self.values[code] for code in np.unique(self.codes) if code >= 0]
 
     def places_in(self, declared: Iterable[str]) -> Indices:
-        """Each value's place in a list; −1 if it is missing or not there."""
-        places = {key_of(value): place for place, value in enumerate(declared)}
-        return np.array([*(places.get(key_of(v), -1) for v in self.values), -1])[self.codes]
+        """Returns the index in `declared` of each row's value; −1 if it is missing or not there."""
+        indices = {key_of(value): index for index, value in enumerate(declared)}
+        return np.array([*(indices.get(key_of(v), -1) for v in self.values), -1])[self.codes]
 
 
 @dataclass
 class Sheet:
-    """A file's columns by name, and each row's line. `usual_mark` is the decimal mark where the
-    file itself does not show one, and `mark` the one that the user has set."""
+    """All the cells of one file, by column name, with their parsed numbers cached.
+
+    `lines` holds each row's line in the file, for messages. `mark` is the decimal mark that the
+    user has set, and `usual_mark` the one to assume where the file itself does not show one.
+    """
 
     file: str
     cells: Mapping[str, pa.Array]
@@ -70,10 +77,11 @@ class Sheet:
 
     @cached_property
     def columns(self) -> dict[str, pa.Array]:
-        """By key, trimmed, with None for each way to write a missing value."""
+        """The columns by `key_of` their names, trimmed, and with None for every missing value."""
         return {key_of(name): _cleaned(cells) for name, cells in self.cells.items()}
 
     def numbers(self, key: str) -> Floats:
+        """Parses a column as numbers, with NaN for any cell that is not a finite one."""
         if key not in self._numbers:
             cells = self.columns[key]
             if pa.types.is_string(cells.type):
@@ -84,6 +92,9 @@ class Sheet:
         return self._numbers[key]
 
     def _mark_of(self, key: str) -> str:
+        """Chooses a column's decimal mark: the user's, else the one that the column shows, else the
+        one that the file shows, else the usual one. Raises `InputError` rather than guess a
+        value."""
         if self.mark:
             return self.mark
         if len(own := numbers.marks_shown(self.columns[key])) == 1:
@@ -106,7 +117,8 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Table:
-    """Some rows of a sheet. Methods take a column's name in any spelling."""
+    """A selection of a sheet's rows. Methods take a column's name in any spelling that `key_of`
+    matches."""
 
     sheet: Sheet
     rows: Indices
@@ -125,13 +137,15 @@ class Table:
         return list(self.sheet.cells)
 
     def filled(self, name: str) -> NDArray[np.bool_]:
+        """Tells, for each row, whether it has a value in this column."""
         return np.asarray(self._cells(name).is_valid().to_numpy(zero_copy_only=False)[self.rows])
 
     def count_numbers(self, name: str) -> int:
         return int(np.isfinite(self.sheet.numbers(self._key(name))[self.rows]).sum())
 
     def numbers(self, name: str) -> Floats:
-        """NaN where the value is missing."""
+        """Returns a column as numbers, with NaN where a value is missing. Any other cell that is
+        not a finite number raises `InputError`."""
         values = self.sheet.numbers(self._key(name))[self.rows]
         for row in np.flatnonzero(np.isnan(values) & self.filled(name)):
             if str(self._cells(name)[self.rows[row]].as_py()).lower() != "none":
@@ -145,6 +159,7 @@ class Table:
         return Texts.of(self._cells(name)).take(self.rows)
 
     def describe(self, name: str, row: int | np.integer) -> str:
+        """Says where a cell is and what it holds, for a message."""
         value, line = self._cells(name)[self.rows[row]].as_py(), self.sheet.lines[self.rows[row]]
         return f"row {line} of {self.sheet.file} has {str(value)[:40]!r} in the column {name!r}"
 
@@ -159,6 +174,7 @@ class Table:
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
+    """Trims a column's text, and turns every way to write a missing value into None."""
     kind = cells.type
     if pa.types.is_floating(kind):
         return pc.if_else(pc.is_nan(cells), None, cells)

@@ -1,4 +1,5 @@
-"""CSV as people save it, and Parquet."""
+"""Reads tables from Parquet, and from CSV as people save it: with any usual separator, and with
+titles or remarks around the rows."""
 
 import csv
 from collections import Counter
@@ -19,7 +20,8 @@ _CELLS_AT_ONCE = 200_000
 
 
 def read_table(path: Path, wanted: Collection[str], mark: str | None, notes: list[str]) -> Table:
-    """`wanted` are names that the header should hold."""
+    """Reads a CSV or Parquet file. `wanted` are column names that help to find a CSV's header, and
+    `mark` is the user's decimal mark, if any. What is skipped is reported in `notes`."""
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             sheet = _read_parquet(path)
@@ -67,7 +69,7 @@ def _read_csv(path: Path, file: TextIO, wanted: set[str], notes: list[str]) -> S
                         f"row {reader.line_num} of {path} has {len(row)} cells, but its header has "
                         f"{width}: is a cell missing, or a {separator!r} or a quote astray?"
                     )
-            if row[0] != header[0] or row[:width] != header:  # as when files are joined
+            if row[0] != header[0] or row[:width] != header:  # joined files repeat the header
                 lines.append(reader.line_num)
                 yield row
 
@@ -85,17 +87,20 @@ def _read_csv(path: Path, file: TextIO, wanted: set[str], notes: list[str]) -> S
 
 
 def _find_header(lines: list[str], wanted: set[str]) -> tuple[str, int]:
-    """The separator, and how many rows lie above the header: the first row that names most of what
-    is wanted, and of those the widest. A title is one cell, and narrower."""
+    """Finds a CSV's separator, and how many rows lie above its header.
+
+    The header is the row that names most of the `wanted` columns; of those the widest, so that a
+    title of one cell loses; and of those the first.
+    """
     candidates = []
     for separator in _SEPARATORS:
-        for place, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True)):
+        for index, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True)):
             keys = set(map(key_of, row)) - {""}
             words = sum(any(map(str.isalpha, key)) for key in keys)
             named = len(keys & wanted) if len(keys) > 1 else 0
-            candidates.append((named, len(keys) if named else words, -place, separator))
-    _, _, place, separator = max(candidates, default=(0, 0, 0, ","), key=lambda c: c[:3])
-    return separator, -place
+            candidates.append((named, len(keys) if named else words, -index, separator))
+    _, _, index, separator = max(candidates, default=(0, 0, 0, ","), key=lambda c: c[:3])
+    return separator, -index
 
 
 def _check_distinct(path: Path, names: list[str]) -> None:

@@ -1,1 +1,1 @@
-"""Noise on a client's inputs, set by how many nats of each example may get through."""
+"""Adds noise to a client's inputs, so that at most κ nats of each example get through."""

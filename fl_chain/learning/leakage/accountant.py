@@ -1,4 +1,4 @@
-"""How many nats of each example a client has let out. Spent before any use, and never refunded."""
+"""Keeps account of how many nats of each example a client has leaked."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,14 @@ _FORMAT = 1
 
 
 class BudgetSpent(UnusableUpdate):
+    """Raised when one more use of the data would exceed the client's leakage budget."""
+
     pass
 
 
 class Accountant:
-    """Without a `path` it lasts as long as the process."""
+    """Adds up a client's leakage, and holds it within `budget` if there is one. The account is
+    stored at `path`; without one it lasts as long as the process."""
 
     def __init__(self, path: Path | None, budget: float | None) -> None:
         self._path, self._budget = path, budget
@@ -31,6 +34,8 @@ class Accountant:
                 raise InputError(f"cannot read {path}: {error}") from None
 
     def charge(self, kappa: float) -> None:
+        """Records a use that leaks `kappa` nats, or raises `BudgetSpent`. Call it before the use; a
+        charge is never refunded."""
         if self._budget is not None and self.spent + kappa > self._budget * (1 + 1e-9):
             raise BudgetSpent(
                 f"its leakage budget of {self._budget:g} is spent: {self.uses} uses have let out "

@@ -1,4 +1,4 @@
-"""Gaussian noise in the shape of the natural, the white or the personalised channel."""
+"""Draws Gaussian noise and shapes it as the natural, the white or the personalised channel."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from fl_chain.sharing.prg import Stream
 
 
 def secret_normal(count: int) -> Tensor:
-    """From a key that the operating system gives, and that is then forgotten."""
+    """Draws standard normal values that no seed can reproduce. They come, by the Box–Muller
+    transform, from a key that the operating system gives and that is then forgotten."""
     half = -(-count // 2)
     bits = Stream(os.urandom(32)).read(8 * half).view(np.int32)
     radius, angle = torch.from_numpy(bits).float().abs_().add_(0.5).mul_(2.0**-31).view(2, half)
@@ -23,7 +24,7 @@ def secret_normal(count: int) -> Tensor:
 
 
 def covariance_of(rows: Tensor, weights: Tensor | None = None) -> Covariance:
-    """Of the features, each divided by the root of its weight."""
+    """Estimates the covariance of `rows`, with each feature divided by the root of its weight."""
     weights = torch.ones(rows.shape[1]) if weights is None else weights
     # Pixels from 0 to 1 vary by at most ¼, and standardised features by 1.
     low, high = map(float, rows.aminmax())
@@ -34,8 +35,12 @@ def covariance_of(rows: Tensor, weights: Tensor | None = None) -> Covariance:
 
 @dataclass(frozen=True)
 class Channel:
-    """Noise has the variance `sigmas` along `basis`, the last of them across it, and is then scaled
-    by each feature's `weights` ** ½. `signal` is the data's mean variance."""
+    """Gaussian noise to add to flattened examples.
+
+    `sigmas` holds the noise's variance along each column of `basis`, and last its variance in all
+    other directions. Each feature's noise is then scaled by the root of its entry in `weights`.
+    `signal` is the data's mean variance.
+    """
 
     basis: Tensor
     sigmas: Tensor
@@ -46,6 +51,8 @@ class Channel:
     def fit(
         cls, rows: Tensor, kappa: float, white: bool, weights: Tensor | None = None
     ) -> "Channel":
+        """Calibrates a channel to let at most `kappa` nats of each row through. It is the white
+        channel if `white`, else the natural one; `weights` personalise it."""
         dimension = rows.shape[1]
         weights = torch.ones(dimension) if weights is None else weights.float()
         covariance = covariance_of(rows, weights)
@@ -57,6 +64,7 @@ class Channel:
 
     @classmethod
     def plain(cls, sigma: float, weights: Tensor, signal: float = 1) -> "Channel":
+        """Makes a channel with the variance `sigma` in every direction, before `weights` apply."""
         return cls(
             torch.zeros(len(weights), 0),
             torch.tensor([sigma], dtype=torch.float64),
@@ -66,22 +74,26 @@ class Channel:
 
     @property
     def sigma(self) -> float:
-        """The mean over all directions."""
+        """The noise's variance, averaged over all directions."""
         dimension, chosen = self.basis.shape
         return float(self.sigmas[:-1].sum() + self.sigmas[-1] * (dimension - chosen)) / dimension
 
     @property
     def shrinkage(self) -> float:
-        """What brings noised data back to its own scale, so that the same learning rate serves."""
+        """The factor that brings noised data back to the scale of the clean data, so that the same
+        learning rate serves."""
         return sqrt(self.signal / (self.signal + self.sigma))
 
     def noised(self, rows: Tensor) -> Tensor:
+        """Returns a copy of `rows` with fresh, secret noise added."""
         return self.coloured(secret_normal(rows.numel()).view(rows.shape)).add_(rows)
 
     def coloured(self, standard: Tensor) -> Tensor:
+        """Turns standard normal rows into noise with this channel's covariance."""
         return self._scaled(standard, 0.5).mul_(self.weights.sqrt())
 
     def whitened(self, rows: Tensor) -> Tensor:
+        """Undoes `coloured`: it maps rows to units in which this channel's noise is standard."""
         return self._scaled(rows / self.weights.sqrt(), -0.5)
 
     def _scaled(self, rows: Tensor, power: float) -> Tensor:

@@ -1,9 +1,9 @@
-"""A safe upper estimate of a covariance, from few examples and without a d × d matrix.
+"""Estimates a covariance safely from above, from few examples and without a d × d matrix.
 
 In any fixed orthonormal basis, the variances along it bound κ from above (Hadamard's inequality),
 and so does their mean over any of its directions (Jensen's). A sample's own eigenvalues do not:
-they are too small wherever it has not looked. So half of the examples choose the basis, the other
-half measure along it, and all the remaining directions are pooled.
+they are too small in the directions that it misses. So half of the examples choose the basis, the
+other half measure along it, and all the remaining directions are pooled.
 """
 
 from dataclasses import dataclass
@@ -16,22 +16,24 @@ from fl_chain.learning.leakage.bounds import Spectrum
 
 _DIRECTIONS = 64
 _STANDARD_ERRORS = 3
-# With fewer examples than this, the data says nothing safe about itself.
+# With fewer examples than this, no estimate from the data alone is safe.
 FEW = 16
-# No direction counts as narrower than this share of the mean, so each gets some noise.
+# No direction's variance counts as less than this fraction of the mean, so each gets some noise.
 _NARROWEST = 0.01
 
 
 @dataclass(frozen=True)
 class Covariance:
-    """`basis` has a column for each of the spectrum's variances but the last, the pooled one."""
+    """An upper estimate of a covariance, as variances along a few directions. `basis` has a column
+    for each of the spectrum's variances but the last, which pools all other directions."""
 
     basis: Tensor
     spectrum: Spectrum
 
     @classmethod
     def of(cls, rows: Tensor, widest: float | Tensor) -> "Covariance":
-        """`rows` are in random order. `widest` is a feature's variance where nothing is known."""
+        """Estimates the covariance of `rows`, which must be in random order. `widest` is the
+        variance to assume for a feature where the data says too little."""
         count, dimension = rows.shape
         if count < FEW:
             pooled = max(
