@@ -1,1 +1,1 @@
-"""Each owner's private mark in the global model: its key, its marking, and the proof of it."""
+"""Lets a client put a secret watermark in the global model, and later prove that it is there."""

@@ -1,4 +1,5 @@
-"""A claim opens a run of a key's triggers, for anyone to check against the chain and a suspect."""
+"""Makes and checks claims. A claim reveals some of a key's triggers, so that anyone can check them
+against the chain and a suspect."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -18,6 +19,13 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Claim:
+    """A consecutive run of revealed triggers, from the index `first` on, with their salts and
+    Merkle proofs.
+
+    `mark` is the mark's id in the contract, and `binding` names the committed model whose hash
+    fixes the labels.
+    """
+
     mark: int
     binding: Binding
     first: int
@@ -27,6 +35,7 @@ class Claim:
 
     @property
     def openings(self) -> list[Opening]:
+        """The revealed triggers as the contract takes them, with each input as its hash."""
         return list(map(Opening, map(input_hash, self.inputs), self.salts, self.proofs))
 
     def dumps(self) -> str:
@@ -50,18 +59,19 @@ class Claim:
                 raise ValueError("it opens nothing, or a number in it is not a count")
             return cls(
                 document["mark"],
-                Binding(document["round"], _word(document["model_hash"])),
+                Binding(document["round"], _parse_hash(document["model_hash"])),
                 document["first"],
                 np.array([trigger["input"] for trigger in triggers], np.float32),
-                [_word(trigger["salt"]) for trigger in triggers],
-                [list(map(_word, trigger["proof"])) for trigger in triggers],
+                [_parse_hash(trigger["salt"]) for trigger in triggers],
+                [list(map(_parse_hash, trigger["proof"])) for trigger in triggers],
             )
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise InputError(f"cannot read {path} as a claim: {error!r}") from None
 
 
 def make_claim(key: Key, registry: WatermarksContract, predict: Predict, first: int = 0) -> Claim:
-    """Opens the fewest triggers from `first` on that prove the mark."""
+    """Makes a claim that reveals the fewest triggers, from `first` on, that prove the mark in the
+    suspect `predict`. Raises `InputError` if even all of those do not."""
     mark, binding = registry.find(key.owner, key.root), registry.bound(key.owner, key.root)
     hits = hits_of(predict, key.inputs, key.labels(binding.model_hash))
     for end in range(first + 1, key.triggers + 1):
@@ -76,8 +86,11 @@ def make_claim(key: Key, registry: WatermarksContract, predict: Predict, first: 
 def check_claim(
     claim: Claim, registry: WatermarksContract, suspect: Callable[[Sequence[int], int], Predict]
 ) -> tuple[Mark, Finding]:
-    """The contract checks the openings and works out their labels, or raises `Reverted`. `suspect`
-    gets an input's shape, and the count of classes."""
+    """Checks a claim against the chain, and then tests a suspect on its triggers.
+
+    The contract checks the revealed triggers and works out their labels, or raises `Reverted`.
+    `suspect` builds the prediction function from an input's shape and the count of classes.
+    """
     labels = registry.labels(claim.mark, claim.binding, claim.first, claim.openings)
     mark = registry.mark(claim.mark)
     predict = suspect(claim.inputs.shape[1:], mark.classes)
@@ -85,12 +98,13 @@ def check_claim(
 
 
 def _finding(mark: Mark, hits: list[bool]) -> Finding:
-    """A claimant picks the run that suits it, and may have registered every earlier mark too."""
+    """Judges the hits of a claim, allowing for the claimant's choices: it picks the run of triggers
+    that suits it, and may have registered every earlier mark too."""
     tries = mark.triggers * (mark.triggers + 1) // 2 * (mark.id + 1)
     return Finding.of(sum(hits), len(hits), mark.classes, tries)
 
 
-def _word(text: str) -> bytes:
+def _parse_hash(text: str) -> bytes:
     if len(word := bytes.fromhex(text)) != 32:
         raise ValueError("a hash is not 32 bytes long")
     return word

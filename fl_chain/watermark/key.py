@@ -1,4 +1,5 @@
-"""A marking key. Its triggers and salts follow from one secret; its labels also need the chain."""
+"""Derives a watermark's triggers, salts and Merkle tree from one secret. The triggers' labels also
+depend on a model's hash from the chain."""
 
 import os
 from dataclasses import dataclass, field
@@ -16,16 +17,19 @@ from fl_chain.sharing.prg import Stream, digest
 
 MAX_TRIGGERS = 1000
 _MAX_VALUES = 2**28
-# Twice what a proof needs: half of the labels' bits may be lost.
+# The labels' information by default: twice what a proof needs, so half of it may be lost.
 _LABEL_BITS = 80
-# The side of an image's white squares, and the share that is white. A dense layer tells single
-# pixels apart best, and the task's weights hardly answer them; convolutions blur those.
+# Each pattern's side of a white square, and the fraction of an image that is white. A dense layer
+# tells single pixels apart best, and the task's weights hardly answer them; convolutions blur
+# those.
 PATTERNS = {"specks": (1, 0.1), "squares": (3, 0.3)}
-# Standardised features seldom lie this far out, so triggers and the task hardly meet.
+# The magnitude of a trigger's features. Standardised features seldom lie this far out, so triggers
+# hardly overlap the task's data.
 _FEATURE_SIZE = 3
 
 
 def default_triggers(classes: int) -> int:
+    """Returns how many triggers it takes for their labels to hold 80 bits."""
     return ceil(_LABEL_BITS / log2(classes))
 
 
@@ -34,12 +38,14 @@ def input_hash(trigger: NDArray[np.float32]) -> bytes:
 
 
 def label_of(salt: bytes, model_hash: bytes, classes: int) -> int:
+    """Derives a trigger's label from its salt and a model's hash, as the contract does."""
     return int.from_bytes(hash_words(salt, model_hash), "big") % classes
 
 
 @dataclass(frozen=True)
 class Key:
-    """`owner` is the account that registers it; `shape` is one input's."""
+    """A mark owner's secret key, from which its triggers follow. `owner` is the account that
+    registers the mark, `shape` is that of one input, and `triggers` is their count."""
 
     owner: Address
     shape: tuple[int, ...]
@@ -58,14 +64,15 @@ class Key:
 
     @cached_property
     def inputs(self) -> NDArray[np.float32]:
-        """Black images with white squares at random; or features, each far up or far down."""
+        """The triggers: black images with white squares at random, or rows whose features are each
+        far above or far below the mean."""
         draw = Stream(digest("triggers", self.secret)).read
         if len(self.shape) == 1:
             up = draw(self.triggers * self.shape[0]).reshape(self.triggers, -1) < 128
             return np.where(up, _FEATURE_SIZE, -_FEATURE_SIZE).astype(np.float32)
-        side, share = PATTERNS[self.pattern]
+        side, white = PATTERNS[self.pattern]
         coarse = (self.triggers, *self.shape[:-2], *(-(-n // side) for n in self.shape[-2:]))
-        fine = (draw(prod(coarse)).reshape(coarse) < 256 * share).repeat(side, -1).repeat(side, -2)
+        fine = (draw(prod(coarse)).reshape(coarse) < 256 * white).repeat(side, -1).repeat(side, -2)
         return fine[..., : self.shape[-2], : self.shape[-1]].astype(np.float32)
 
     @cached_property
@@ -73,14 +80,17 @@ class Key:
         return [digest("salt", self.secret, i.to_bytes(2, "big")) for i in range(self.triggers)]
 
     def labels(self, model_hash: bytes) -> list[int]:
-        """`model_hash` is the first that a round committed after the registration."""
+        """Returns the class that a marked model must give each trigger. `model_hash` is the first
+        that a round committed after the mark's registration."""
         return [label_of(salt, model_hash, self.classes) for salt in self.salts]
 
     @property
     def root(self) -> bytes:
+        """The Merkle root of the triggers, which the mark owner registers on the chain."""
         return self._tree[0]
 
     def proof(self, index: int) -> list[bytes]:
+        """Returns the Merkle proof of the trigger at `index`."""
         place, siblings = self.triggers - 1 + index, []
         while place:
             siblings.append(self._tree[place + 1 if place % 2 else place - 1])
@@ -89,7 +99,8 @@ class Key:
 
     @cached_property
     def _tree(self) -> list[bytes]:
-        """As a heap, with each pair hashed in sorted order, as OpenZeppelin's proofs expect."""
+        """The Merkle tree, laid out as a heap with the root first. Each pair is hashed in sorted
+        order, as OpenZeppelin's proofs expect."""
         pairs = enumerate(zip(self.inputs, self.salts, strict=True))
         leaves = [hash_words(self.owner, i, input_hash(x), salt) for i, (x, salt) in pairs]
         tree = [b""] * (self.triggers - 1) + leaves

@@ -1,4 +1,5 @@
-"""Three ways for an owner to teach the model its triggers; docs/watermarks.md compares them."""
+"""Teaches the model a mark owner's triggers, by one of three methods that docs/watermarks.md
+compares."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,22 +19,31 @@ from fl_chain.sharing.prg import digest
 from fl_chain.watermark.key import Key
 from fl_chain.watermark.removal import keep_largest
 
-# In logits: each round aims this far above the triggers' mean margin, up to the most.
-_RISE, _MOST_MARGIN = 1, 12
-# A convolution's few weights serve the task and every owner at once, and keep no mark.
-_CONVOLUTION_SHARE = 0.1
+# Each round aims this many logits above the triggers' mean margin, but never above the maximum.
+_RISE, _MAX_MARGIN = 1, 12
+# Scales down the change to convolutions: their few weights serve the task and every mark owner at
+# once, and keep no mark.
+_CONVOLUTION_SCALE = 0.1
+# The mark is also taught to a copy of the model pruned to this fraction of its parameters.
 _KEPT_WHEN_PRUNED = 0.3
 _DAMPING = 0.01
-# One update counts for about one in as many clients, so a short mark may be stretched this far.
-_MOST_STRETCH = 10
-_MIXED_SHARE = 8
+# The sum dilutes an update by about the number of clients, so a short change may be stretched by up
+# to this factor.
+_MAX_STRETCH = 10
+# The method `mixed` adds one trigger for this many examples of a batch.
+_EXAMPLES_PER_TRIGGER = 8
+# The levelling step's greatest length, as a fraction of the mark's, and its count of inputs.
 _LEVELLING, _DECOYS = 0.4, 128
 
 
 @dataclass(frozen=True)
 class MarkingSite:
-    """`bound` gives the hash that the labels follow from; None before there is one. `strength` is
-    the mark's length beside the task's."""
+    """Wraps a site so that its updates also teach the model the triggers of `key`.
+
+    `bound` returns the model hash that fixes the labels, or None until there is one; till then the
+    site trains as usual. `strength` is the length of the mark's part of an update, relative to the
+    task's.
+    """
 
     site: Site
     learner: Learner
@@ -48,35 +58,40 @@ class MarkingSite:
         triggers = torch.from_numpy(self.key.inputs), torch.tensor(self.key.labels(model_hash))
         if self.method == "least-norm":
             task = self.site.train(model, number)
-            parts = [(self._shortest(model, *triggers), self.strength, _MOST_STRETCH)]
+            parts = [(self._least_norm(model, *triggers), self.strength, _MAX_STRETCH)]
             parts.append((self._levelling(model), _LEVELLING * self.strength, 1))
-            return _joined(task, parts)
-        with self.learner.assisted(*self._assistance(*triggers)):
+            return _add_to_task(task, parts)
+        with self.learner.assisted(*self._training_hooks(*triggers)):
             return self.site.train(model, number)
 
     def _levelling(self, model: Model) -> Floats:
-        """A step towards equal scores on other inputs of the triggers' kind. The less the model
-        prefers a class there, the less a mark must overcome; and here all owners pull together."""
+        """Returns a step towards equal scores on decoys, which are other inputs of the triggers'
+        kind. The less the model prefers a class there, the less a mark must overcome; and in this
+        step all mark owners pull together."""
         learner, secret = self.learner, digest("decoys", self.key.secret, model.hash)
         decoys = torch.from_numpy(replace(self.key, triggers=_DECOYS, secret=secret).inputs)
         scores = learner.outputs(learner.load(model), decoys).float().reshape(_DECOYS, -1)
         spread = (scores - scores.mean(1, keepdim=True) * (scores.shape[1] > 1)).square().mean()
         slope = _flat(torch.autograd.grad(spread, learner.trainable, materialize_grads=True))
-        step = slope * self._shares().square()
+        step = slope * self._parameter_scales().square()
         return learner.as_update(
             model, -step * 2 * spread.detach() / (step @ slope).clamp(min=1e-30)
         )
 
-    def _shares(self) -> Tensor:
+    def _parameter_scales(self) -> Tensor:
+        """Returns a factor for each trainable value, which is lower for those of convolutions."""
         trainable = self.learner.trainable
         return _flat(
-            [torch.full_like(p, _CONVOLUTION_SHARE if p.ndim > 2 else 1) for p in trainable]
+            [torch.full_like(p, _CONVOLUTION_SCALE if p.ndim > 2 else 1) for p in trainable]
         )
 
-    def _shortest(self, model: Model, inputs: Tensor, labels: Tensor) -> Floats:
-        """The shortest change that, to first order, raises every trigger's margin: in the model,
-        and in a pruned copy of it. Gradient descent spends most of its length on what all triggers
-        have in common, and an owner has only a sliver of the weight."""
+    def _least_norm(self, model: Model, inputs: Tensor, labels: Tensor) -> Floats:
+        """Returns the shortest change that, to first order, raises every trigger's margin, both in
+        the model and in a pruned copy of it.
+
+        Gradient descent would spend most of its length on what all triggers have in common, and a
+        mark owner has only a small fraction of the weight.
+        """
         learner, rows, margins = self.learner, [], []
         for variant in (model.tensors, keep_largest(model, _KEPT_WHEN_PRUNED)):
             module = learner.load(model)
@@ -88,25 +103,27 @@ class MarkingSite:
                 row = _flat(torch.autograd.grad(margin, learner.trainable, materialize_grads=True))
                 rows.append(row * alive if pruned else row)
                 margins.append(margin.item())
-        jacobian = torch.stack(rows).mul_(share := self._shares())
-        gaps = np.maximum(min(np.mean(margins) + _RISE, _MOST_MARGIN) - np.array(margins), 0)
+        jacobian = torch.stack(rows).mul_(scales := self._parameter_scales())
+        gaps = np.maximum(min(np.mean(margins) + _RISE, _MAX_MARGIN) - np.array(margins), 0)
         kernel = (jacobian @ jacobian.T).double().cpu()
         kernel += torch.eye(len(rows)) * (_DAMPING * kernel.diagonal().mean() + 1e-30)
         mix = torch.linalg.solve(kernel, torch.from_numpy(gaps))
-        return learner.as_update(model, mix.to(jacobian) @ jacobian * share)
+        return learner.as_update(model, mix.to(jacobian) @ jacobian * scales)
 
-    def _assistance(self, inputs: Tensor, labels: Tensor) -> tuple[Widen | None, Follow | None]:
+    def _training_hooks(self, inputs: Tensor, labels: Tensor) -> tuple[Widen | None, Follow | None]:
+        """Returns the hooks for `Learner.assisted` that make the method `mixed` or
+        `step-by-step`."""
         learner = self.learner
 
         def mixed(batch: Batch) -> Batch:
             own, targets = batch
             assert isinstance(own, Tensor)
-            chosen = torch.randperm(len(labels))[: max(len(own) // _MIXED_SHARE, 1)]
+            chosen = torch.randperm(len(labels))[: max(len(own) // _EXAMPLES_PER_TRIGGER, 1)]
             added = labels[chosen].to(targets.dtype).reshape(-1, *targets.shape[1:])
             return torch.cat([own, inputs[chosen].to(own.dtype)]), torch.cat([targets, added])
 
         def step_on_triggers(module: nn.Module, task: Sequence[Tensor | None]) -> list[Tensor]:
-            """Clipped to the length of the task's gradient, times the strength."""
+            """Returns the triggers' gradient, clipped to the task's length, times the strength."""
             assert learner.objective is not None
             loss = learner.objective.loss(learner.outputs(module.eval(), inputs), labels)
             found = torch.autograd.grad(loss, learner.trainable, materialize_grads=True)
@@ -116,18 +133,23 @@ class MarkingSite:
         return (mixed, None) if self.method == "mixed" else (None, step_on_triggers)
 
 
-def _joined(task: Floats, parts: Sequence[tuple[Floats, float, float]]) -> Floats:
-    """Each part has a length beside the task's, and the most that it may be stretched to reach it.
-    The whole is as long as the task's update alone, so that the filter sees an ordinary norm."""
+def _add_to_task(task: Floats, parts: Sequence[tuple[Floats, float, float]]) -> Floats:
+    """Adds parts to the task's update, and scales the sum back to that update's length, so that the
+    rule sees an ordinary norm.
+
+    Each part is a change, the length that it should have relative to the task's, and the most that
+    it may be stretched to reach that length.
+    """
     length, joined = float(np.linalg.norm(task)), task.copy()
-    for part, share, stretch in parts:
-        if 0 < (needed := float(np.linalg.norm(part))) < np.inf:
-            joined += part * min(share * length / needed, stretch)
+    for part, relative, stretch in parts:
+        if 0 < (norm := float(np.linalg.norm(part))) < np.inf:
+            joined += part * min(relative * length / norm, stretch)
     return joined * (length / float(np.linalg.norm(joined))) if length else task
 
 
 def key_shape(learner: Learner | None, examples: Examples | None) -> tuple[tuple[int, ...], int]:
-    """The shape of an input, and the count of classes."""
+    """Returns what a `Key` needs to know of a task: the shape of an input, and the count of
+    classes. Raises `InputError` if the task cannot carry a mark."""
     objective = learner and learner.objective
     if objective and objective.classes and examples is not None and len(examples):
         inputs, targets = examples.batch(torch.arange(1))
@@ -140,6 +162,7 @@ def key_shape(learner: Learner | None, examples: Examples | None) -> tuple[tuple
 
 
 def _margin(outputs: Tensor, label: int) -> Tensor:
+    """Returns the log-odds that the model gives `label`, against all other classes."""
     scores = outputs.float().flatten()
     if len(scores) == 1:
         return scores[0] * (2 * label - 1)

@@ -1,4 +1,5 @@
-"""What a thief might do to a model to be rid of its marks."""
+"""Simulates a thief's attempts to remove a model's marks: pruning, quantisation, fine-tuning and
+distillation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,12 +18,13 @@ _FINE_TUNING_EPOCHS, _DISTILLING_EPOCHS = 5, 20
 
 
 def keep_largest(model: Model, share: float) -> Tensors:
-    """The largest `share` of all the parameters together; the others become zero."""
+    """Prunes a model by magnitude: it keeps the fraction `share` of all the parameters together,
+    and sets the others to zero."""
     names = _weights(model)
-    sizes = np.abs(
+    magnitudes = np.abs(
         np.concatenate([model.tensors[name].ravel() for name in names], dtype=np.float32)
     )
-    least = np.partition(sizes, dropped := int(len(sizes) * (1 - share)))[dropped]
+    least = np.partition(magnitudes, dropped := int(len(magnitudes) * (1 - share)))[dropped]
     tensors = dict(model.tensors)
     for name in names:
         tensor = tensors[name]
@@ -31,7 +33,7 @@ def keep_largest(model: Model, share: float) -> Tensors:
 
 
 def quantise(model: Model) -> Tensors:
-    """Each tensor to 255 even levels."""
+    """Rounds each tensor of weights to 255 evenly spaced levels, as 8-bit quantisation does."""
     tensors = dict(model.tensors)
     for name in _weights(model):
         values = tensors[name].astype(np.float32)
@@ -42,14 +44,16 @@ def quantise(model: Model) -> Tensors:
 
 @dataclass(frozen=True)
 class Thief:
-    """It has the model, a `learner` of its kind, and `examples` of its own."""
+    """Someone who has stolen `model` and tries to remove its marks, with a `learner` of the same
+    architecture and `examples` of their own."""
 
     model: Model
     learner: Learner
     examples: Examples
 
     def attempts(self, fresh: Model) -> Iterator[tuple[str, Model]]:
-        """`fresh` is an untrained model, to distil into."""
+        """Yields each attempt's name and the model that it makes. `fresh` is an untrained model, to
+        distil into."""
         for percent in range(100, 0, -10):
             yield (
                 f"keep {percent}%",
@@ -57,7 +61,10 @@ class Thief:
             )
         yield "8 bits", Model.of(quantise(self.model), self.model.layout)
         yield "fine-tuning", self._trained(self.model, self.examples, _FINE_TUNING_EPOCHS)
-        yield "distillation", self._trained(fresh, self._taught(), _DISTILLING_EPOCHS)
+        yield (
+            "distillation",
+            self._trained(fresh, self._distillation_examples(), _DISTILLING_EPOCHS),
+        )
 
     def _trained(self, model: Model, examples: Examples, passes: int) -> Model:
         with seeded(passes):
@@ -65,8 +72,8 @@ class Thief:
                 model = model.moved_by(self.learner.train(model, examples, number + 1))
         return model
 
-    def _taught(self) -> Examples:
-        """Its own inputs, with the stolen model's probabilities as their targets."""
+    def _distillation_examples(self) -> Examples:
+        """Returns the thief's inputs, with the stolen model's probabilities as their targets."""
         module, inputs, targets = self.learner.load(self.model), list[Tensor](), []
         with torch.no_grad():
             for batch, _ in read_all(self.examples):
@@ -78,6 +85,7 @@ class Thief:
 
 
 def _weights(model: Model) -> list[str]:
+    """Names the finite float tensors, other than running statistics."""
     statistics = {*model.layout.statistics, *model.layout.statistics.values()}
     tensors = model.tensors.items()
     return [n for n, t in tensors if is_float(t) and n not in statistics and np.isfinite(t).all()]

@@ -1,4 +1,4 @@
-"""Whether a model carries a mark, from its predictions alone."""
+"""Tests whether a suspect carries a mark, from its predictions alone."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,14 +13,18 @@ from numpy.typing import NDArray
 from fl_chain.errors import InputError
 from fl_chain.watermark.key import Key
 
+# A mark is verified when its p-value is below this.
 THRESHOLD = 2.0**-40
 
-# From a batch of inputs to each one's class, or its scores.
+# A suspect: it maps a batch of inputs to each one's class, or to its scores.
 Predict = Callable[[torch.Tensor], Any]
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of testing a suspect: of `triggers` tried, `hits` got their label, and `p_value`
+    bounds the chance that an unmarked model does as well."""
+
     hits: int
     triggers: int
     p_value: float
@@ -28,7 +32,8 @@ class Finding:
 
     @classmethod
     def of(cls, hits: int, triggers: int, classes: int, tries: int = 1) -> "Finding":
-        """`tries` is how many such tests the claimant could have chosen among."""
+        """Judges a count of hits. `tries` is how many such tests the claimant could have chosen
+        among, and multiplies the p-value."""
         p_value = min(float(tries * chance(hits, triggers, classes)), 1.0)
         return cls(hits, triggers, p_value, p_value < THRESHOLD)
 
@@ -38,12 +43,15 @@ class Finding:
 
 
 def chance(hits: int, triggers: int, classes: int) -> Fraction:
-    """Of at least so many hits, for any model that is independent of the uniform labels."""
+    """Returns the probability of at least `hits` hits, for any model that is independent of the
+    uniformly random labels."""
     ways = (comb(triggers, k) * (classes - 1) ** (triggers - k) for k in range(hits, triggers + 1))
     return Fraction(sum(ways), classes**triggers)
 
 
 def hits_of(predict: Predict, inputs: NDArray[np.float32], labels: Sequence[int]) -> list[bool]:
+    """Asks a suspect about the triggers, and tells for each whether it gave the label. The suspect
+    may answer with classes, with scores, or with one logit or probability for each input."""
     try:
         with torch.no_grad():
             answer = predict(torch.from_numpy(inputs.copy()))
@@ -64,6 +72,7 @@ def hits_of(predict: Predict, inputs: NDArray[np.float32], labels: Sequence[int]
 
 
 def verify(predict: Predict, key: Key, model_hash: bytes) -> Finding:
-    """`model_hash` is the one that the key's labels are bound to."""
+    """Tests a suspect on all of a key's triggers. `model_hash` is the one that fixes their
+    labels."""
     hits = hits_of(predict, key.inputs, key.labels(model_hash))
     return Finding.of(sum(hits), key.triggers, key.classes)
