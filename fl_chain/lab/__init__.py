@@ -1,1 +1,2 @@
-"""Attacks, and the plaintext rules to compare with. Kept apart from the honest parties."""
+"""Attacks, and plaintext rules to compare with. They are kept apart from the honest parties'
+code."""

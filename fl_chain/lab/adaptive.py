@@ -1,4 +1,7 @@
-"""Attacks that search, each round, for what harms the rule in use most."""
+"""Attacks that try candidates against the rule in use each round, and send the most harmful.
+
+μ and σ are the mean and the deviation of the honest updates, coordinate by coordinate.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,9 +19,11 @@ _PURITIES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 
 @dataclass(frozen=True)
 class Stage:
-    """The vectors that an attack mixes: the real ones, or short ones with the same geometry.
+    """The vectors from which an attack builds its updates: the real ones, or short stand-ins with
+    the same inner products.
 
-    `filler` has a row for each attacker, and harm is how far the aggregate moves along `aim`.
+    The attack tries to move the aggregate along `aim`. `filler` has a row for each attacker, to
+    make their updates differ.
     """
 
     honest: Floats
@@ -34,6 +39,8 @@ class Stage:
         return float(np.median(lengths(self.honest)))
 
     def for_search(self, view: View) -> "Stage":
+        """Returns short stand-ins for a faster search, if the rule depends only on inner products;
+        otherwise the real vectors."""
         if not view.defence.geometric:
             return self
         rows = coordinates(np.vstack([self.honest, self.aim, self.filler]))
@@ -41,22 +48,27 @@ class Stage:
         return Stage(rows[:count], rows[count], rows[count + 1 :])
 
 
+# One candidate attack: it builds the hostile updates from a stage's vectors.
 Recipe = Callable[[Stage], Floats]
 
 
 def harm(view: View, stage: Stage, hostile: Floats) -> float:
+    """Runs the rule with these hostile updates, and returns how far the aggregate moves along the
+    aim."""
     updates = np.vstack([stage.honest, np.broadcast_to(hostile, (view.count, stage.aim.size))])
     return float(view.defence(updates, view.context).update @ stage.aim)
 
 
 def worst(view: View, stage: Stage, recipes: Iterable[Recipe]) -> Floats:
-    """The hostile updates of the recipe that does most harm."""
+    """Tries each recipe, and returns the hostile updates of the one that does most harm."""
     trial = stage.for_search(view)
     recipe = max(recipes, key=lambda recipe: harm(view, trial, recipe(trial)))
     return np.broadcast_to(recipe(stage), (view.count, stage.aim.size))
 
 
 def alie(view: View) -> Floats:
+    """Sends μ − z·σ (A Little Is Enough), with the most harmful z."""
+
     def recipe(z: float) -> Recipe:
         return lambda stage: stage.mean + z * stage.aim
 
@@ -65,6 +77,8 @@ def alie(view: View) -> Floats:
 
 
 def ipm(view: View) -> Floats:
+    """Sends −τ·μ (inner-product manipulation), with the most harmful τ."""
+
     def recipe(strength: float) -> Recipe:
         return lambda stage: strength * stage.aim
 
@@ -73,7 +87,7 @@ def ipm(view: View) -> Floats:
 
 
 def pull_back(view: View) -> Floats:
-    """μ pulled back, plus private noise so that the attackers do not look alike."""
+    """Sends μ − γ·μ, plus private noise so that the attackers do not look alike."""
 
     def recipe(pull: float, noise: float) -> Recipe:
         return lambda stage: stage.mean + pull * stage.aim + noise * stage.filler
@@ -84,30 +98,34 @@ def pull_back(view: View) -> Floats:
 
 
 def against_mean(view: View) -> Floats:
-    return _filled(view, -view.mean)
+    """Pulls along −μ, hidden in private noise."""
+    return _hidden_in_noise(view, -view.mean)
 
 
 def along_deviation(view: View) -> Floats:
-    return _filled(view, -view.deviation)
+    """Pulls along −σ, hidden in private noise."""
+    return _hidden_in_noise(view, -view.deviation)
 
 
 def towards_outlier(view: View) -> Floats:
-    """Towards the honest client that agrees least with the mean."""
-    return _filled(view, view.honest[np.argmin(unit(view.honest) @ view.mean)])
+    """Pulls towards the honest update that agrees least with μ, hidden in private noise."""
+    return _hidden_in_noise(view, view.honest[np.argmin(unit(view.honest) @ view.mean)])
 
 
 def tiny_norm(view: View) -> Floats:
-    """Against the mean, with a norm that also drags the median down."""
-    return _filled(view, -view.mean, scale=1e-4)
+    """Pulls as `against_mean` does, but with a tiny norm that also drags the median norm down."""
+    return _hidden_in_noise(view, -view.mean, scale=1e-4)
 
 
-def _filled(view: View, direction: Floats, scale: float = 1) -> Floats:
+def _hidden_in_noise(view: View, direction: Floats, scale: float = 1) -> Floats:
+    """Returns the most harmful blend of `direction` with each attacker's private noise."""
     stage = Stage(view.honest, unit(direction), unit(view.noise()))
     return worst(view, stage, blends(scale))
 
 
 def blends(scale: float = 1) -> Iterator[Recipe]:
-    """The aim and the filler in each proportion, at `scale` times the median norm."""
+    """Yields recipes that mix the aim and the filler in various proportions, at `scale` times the
+    median norm."""
 
     def recipe(purity: float) -> Recipe:
         def blend(stage: Stage) -> Floats:

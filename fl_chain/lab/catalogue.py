@@ -1,4 +1,4 @@
-"""The attacks and the rules, by the names that settings use."""
+"""Lists the attacks and the rules under the names that settings use."""
 
 from functools import partial
 
@@ -34,6 +34,7 @@ ATTACKS: dict[str, Attack] = {
     "disguise": whitebox.disguise,
 }
 
+# Reasons why a rule cannot run privately, for `Defence.not_private`.
 _ONE_UPDATE = "its result is one client's update, which opening would reveal"
 _COORDINATES = "it compares the updates coordinate by coordinate, and the contract sees distances"
 _NO_CONTRACT = "no contract implements it"

@@ -1,4 +1,4 @@
-"""A rule that sees the updates in the clear."""
+"""The interface through which the lab runs any rule on updates in the clear."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,8 +15,11 @@ def _no_examples(update: Floats) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Context:
-    """`validate(update)` gives the error rate and the loss of the model after that update, on 100
-    examples that the server holds."""
+    """What a plaintext rule gets besides the updates.
+
+    `hostile` is f. `validate(update)` gives the error rate and the loss of the model after that
+    update, on 100 examples that the server holds.
+    """
 
     hostile: int
     rng: np.random.Generator = field(default_factory=np.random.default_rng)
@@ -25,7 +28,11 @@ class Context:
 
 @dataclass(frozen=True)
 class Aggregate:
-    """Rules that weigh whole updates also give `shares`: each one's part of the weight."""
+    """A rule's result: the combined update, and the rows that it flagged.
+
+    Rules that weigh whole updates also give the weight fractions, in `shares`. `filtering` is
+    "full", "degraded" or "off", as docs/filter.md explains.
+    """
 
     update: Floats
     flagged: list[int] = field(default_factory=list)
@@ -39,8 +46,12 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Defence:
-    """`geometric` rules depend only on inner products, so an attacker can try them on a few
-    coordinates in place of the whole model. `not_private` says why the contract cannot run it."""
+    """A named rule, as the lab runs it.
+
+    A `geometric` rule depends only on inner products, so an attacker can try it on a few
+    coordinates in place of the whole model. `not_private` says why the contract cannot run the
+    rule, and is None if it can.
+    """
 
     name: str
     rule: Callable[[Floats, Context], Floats | Aggregate]

@@ -1,4 +1,4 @@
-"""Lengths and distances of updates, a row each."""
+"""Computes lengths and distances of updates, which are the rows of a matrix."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ def lengths(rows: Floats) -> Floats:
 
 
 def unit(rows: Floats) -> Floats:
-    """Zero stays zero."""
+    """Scales each row to length 1. A row of zeros stays zero."""
     return rows / np.maximum(lengths(rows), np.finfo(np.float64).tiny)[..., None]
 
 
@@ -20,7 +20,7 @@ def squared_distances(rows: Floats) -> Floats:
 
 
 def coordinates(rows: Floats) -> Floats:
-    """As many short rows, with the same inner products."""
+    """Returns short rows with the same inner products as `rows`: m rows need only m coordinates."""
     scale = lengths(rows)  # so that a tiny row keeps its digits beside a large one
     gram = rows @ rows.T / np.maximum(np.outer(scale, scale), np.finfo(np.float64).tiny)
     values, vectors = np.linalg.eigh(gram)
@@ -28,6 +28,7 @@ def coordinates(rows: Floats) -> Floats:
 
 
 def krum_scores(distances: Floats, hostile: int) -> Floats:
-    """Each row's sum over its m − f − 2 nearest others, and at least one."""
+    """Returns each update's Krum score: the sum of its distances to its m − f − 2 nearest others,
+    and to at least one."""
     neighbours = max(len(distances) - hostile - 2, 1)
     return np.asarray(np.sort(distances, axis=1)[:, 1 : neighbours + 1].sum(axis=1))

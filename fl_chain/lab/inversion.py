@@ -8,8 +8,8 @@ from torch import Tensor, nn
 _DLG_STEPS, _INVERTING_STEPS = 120, 300
 _SMOOTHNESS = 0.02
 
-# A module, the gradient that it got, the examples' labels, one input's shape, and how widely
-# inputs vary. Gives candidates.
+# An attack takes a module, its gradient, the examples' labels, one input's shape, and how widely
+# inputs vary. It returns candidate inputs, or None if it does not apply to the module.
 Inversion = Callable[[nn.Module, Sequence[Tensor], Tensor, Sequence[int], float], Tensor | None]
 
 
@@ -20,8 +20,11 @@ def analytic(
     shape: Sequence[int],
     spread: float,
 ) -> Tensor | None:
-    """A row of a dense layer's gradient, over that entry of its bias's, is the layer's input: of
-    the one example that reached that unit, or a mix of several."""
+    """Reads inputs off the gradient of a dense first layer; None if the module has no such layer.
+
+    A row of the weights' gradient, divided by that entry of the bias's gradient, is the layer's
+    input: that of the one example that reached the unit, or a mix of several.
+    """
     layer = next((m for m in module.modules() if list(m.parameters(recurse=False))), None)
     if not isinstance(layer, nn.Linear) or layer.in_features != torch.Size(shape).numel():
         return None
@@ -33,13 +36,13 @@ def analytic(
     else:
         seen = (rows / biases[:, None])[biases.abs() > biases.abs().max() / 100]
     # Whatever comes before the layer is taken to scale and shift each feature.
-    taken: list[Tensor] = []
+    layer_inputs: list[Tensor] = []
     with (
-        layer.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])),
+        layer.register_forward_pre_hook(lambda _, inputs: layer_inputs.append(inputs[0])),
         torch.no_grad(),
     ):
         module(torch.stack([torch.zeros(tuple(shape)), torch.ones(tuple(shape))]))
-    zero, one = taken[0].flatten(1)
+    zero, one = layer_inputs[0].flatten(1)
     return torch.reshape((seen - zero) / (one - zero), (-1, *shape))
 
 
@@ -50,8 +53,12 @@ def dlg(
     shape: Sequence[int],
     spread: float,
 ) -> Tensor:
-    """Zhu, Liu and Han, 2019: the nearest gradient, by L-BFGS. The update's length is its own
-    secret no longer, but its rate is: so both are compared at unit length."""
+    """Searches by L-BFGS for the inputs whose gradient is nearest the given one (Zhu, Liu and Han,
+    2019).
+
+    An update's norm is public but its learning rate is not, so the gradients are compared at unit
+    length.
+    """
     guess, target = _start(labels, shape, spread), _unit(gradients)
     optimiser = torch.optim.LBFGS(
         [guess],
@@ -77,8 +84,8 @@ def inverting_gradients(
     shape: Sequence[int],
     spread: float,
 ) -> Tensor:
-    """Geiping, Bauermeister, Dröge and Moeller, 2020: 1 − cosine plus total variation, by Adam on
-    the gradient's signs."""
+    """Searches for the inputs that minimise 1 − the gradients' cosine, plus total variation, by
+    Adam on the signs of that loss's gradient (Geiping, Bauermeister, Dröge and Moeller, 2020)."""
     guess, target = _start(labels, shape, spread), _unit(gradients)
     optimiser = torch.optim.Adam([guess], lr=spread / 3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _INVERTING_STEPS)

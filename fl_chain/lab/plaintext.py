@@ -16,22 +16,25 @@ def fedavg(updates: Floats, context: Context) -> Aggregate:
 
 
 def krum(updates: Floats, context: Context) -> Aggregate:
-    """Blanchard, El Mhamdi, Guerraoui and Stainer."""
+    """Picks the one update with the least sum of squared distances to its nearest neighbours
+    (Blanchard, El Mhamdi, Guerraoui and Stainer)."""
     return _lowest(updates, krum_scores(squared_distances(updates), context.hostile), 1)
 
 
 def krum_plain(updates: Floats, context: Context) -> Aggregate:
-    """As Fang et al. define it: by distances, not their squares."""
+    """Runs Krum as Fang et al. define it: by distances, not their squares."""
     return _lowest(updates, krum_scores(np.sqrt(squared_distances(updates)), context.hostile), 1)
 
 
 def multi_krum(updates: Floats, context: Context) -> Aggregate:
+    """Averages the m − f updates with the lowest Krum scores."""
     scores = krum_scores(squared_distances(updates), context.hostile)
     return _lowest(updates, scores, len(updates) - context.hostile)
 
 
 def trimmed_mean(updates: Floats, context: Context) -> Floats:
-    """Yin, Chen, Ramchandran and Bartlett."""
+    """Averages each coordinate without its f largest and f smallest values (Yin, Chen, Ramchandran
+    and Bartlett)."""
     hostile = context.hostile
     _require(updates, 2 * hostile + 1, "trimmed-mean needs 2f+1")
     return np.asarray(_by_coordinate(updates)[:, hostile : len(updates) - hostile].mean(axis=1))
@@ -43,7 +46,8 @@ def median(updates: Floats, context: Context) -> Floats:
 
 
 def bulyan(updates: Floats, context: Context) -> Floats:
-    """El Mhamdi, Guerraoui and Rouault: repeated Krum, then the values nearest each median."""
+    """Picks m − 2f updates by repeated Krum, and then averages the values nearest each coordinate's
+    median (El Mhamdi, Guerraoui and Rouault)."""
     hostile = context.hostile
     _require(updates, 4 * hostile + 3, "bulyan needs 4f+3")
     distances, left, picked = squared_distances(updates), list(range(len(updates))), []
@@ -55,7 +59,7 @@ def bulyan(updates: Floats, context: Context) -> Floats:
 
 
 def mix_neighbours(updates: Floats, hostile: int) -> Floats:
-    """Each update becomes the mean of its m − f nearest, itself included."""
+    """Replaces each update with the mean of its m − f nearest, itself included."""
     kept = len(updates) - hostile
     mixing = np.zeros((len(updates), len(updates)))
     np.put_along_axis(mixing, squared_distances(updates).argsort(axis=1)[:, :kept], 1 / kept, 1)
@@ -63,23 +67,25 @@ def mix_neighbours(updates: Floats, hostile: int) -> Floats:
 
 
 def nnm(updates: Floats, context: Context) -> Floats:
-    """Nearest-neighbour mixing (Allouah et al., 2023), then Multi-Krum."""
+    """Runs nearest-neighbour mixing (Allouah et al., 2023), and then Multi-Krum."""
     return multi_krum(mix_neighbours(updates, context.hostile), context).update
 
 
 def caf(updates: Floats, context: Context) -> Aggregate:
-    """Allouah, Guerraoui and Stephan, 2025; with exact eigenvectors."""
+    """Lowers the weights along the direction of most variance, again and again, and keeps those
+    that left the least (CAF: Allouah, Guerraoui and Stephan, 2025). The eigenvectors here are
+    exact."""
     gram = updates @ updates.T
     weights = best = np.ones(len(updates))
     least = np.inf
     while weights.sum() > len(updates) - 2 * context.hostile:
-        shares = weights / weights.sum()
-        to_mean = gram @ shares
-        centred = gram - to_mean - to_mean[:, None] + shares @ to_mean
-        values, vectors = np.linalg.eigh(centred * np.sqrt(np.outer(shares, shares)))
+        fractions = weights / weights.sum()
+        to_mean = gram @ fractions
+        centred = gram - to_mean - to_mean[:, None] + fractions @ to_mean
+        values, vectors = np.linalg.eigh(centred * np.sqrt(np.outer(fractions, fractions)))
         if values[-1] < least:
             best, least = weights, values[-1]
-        cuts = (centred @ (np.sqrt(shares) * vectors[:, -1])) ** 2
+        cuts = (centred @ (np.sqrt(fractions) * vectors[:, -1])) ** 2
         if not (deepest := cuts[weights > 0].max()) > 0:
             break
         weights = weights * np.maximum(1 - cuts / deepest, 0)
@@ -90,14 +96,14 @@ Rule = Callable[[Floats, Context], Floats | Aggregate]
 
 
 def rejecting(base: Rule, *, by_error: bool, by_loss: bool) -> Rule:
-    """Fang et al.'s ERR, LFR and Union: `base`, without the f updates whose inclusion does most
-    harm on the server's validation examples."""
+    """Makes Fang et al.'s ERR, LFR or Union. The rule runs `base` without the f updates that do
+    most harm on the server's validation examples: to the error rate, to the loss, or f for each."""
 
     def rule(updates: Floats, context: Context) -> Aggregate:
         hostile, count = context.hostile, len(updates)
 
         def combined(kept: Floats) -> Floats:
-            # Whatever is left of f must still suit the base rule.
+            # Lower f where too few updates are left for the base rule.
             fewer = replace(context, hostile=max(0, min(hostile, (len(kept) - 3) // 2)))
             return Aggregate.of(base(kept, fewer)).update
 
@@ -115,7 +121,7 @@ def rejecting(base: Rule, *, by_error: bool, by_loss: bool) -> Rule:
 
 
 def _by_coordinate(updates: Floats) -> Floats:
-    """A row for each coordinate, sorted; rows sort far faster than columns."""
+    """Returns each coordinate's values as a sorted row, as rows sort far faster than columns."""
     rows = updates.T.copy()
     rows.sort(axis=1)
     return rows
@@ -127,11 +133,13 @@ def _require(updates: Floats, least: int, what: str) -> None:
 
 
 def _lowest(updates: Floats, scores: Floats, count: int) -> Aggregate:
+    """Averages the `count` updates with the lowest scores."""
     weights = np.zeros(len(updates))
     weights[np.argsort(scores, kind="stable")[:count]] = 1
     return _weighted(updates, weights)
 
 
 def _weighted(updates: Floats, weights: Floats) -> Aggregate:
-    shares = weights / weights.sum()
-    return Aggregate(shares @ updates, np.flatnonzero(weights == 0).tolist(), shares)
+    """Takes the weighted mean, and flags the updates that have no weight."""
+    fractions = weights / weights.sum()
+    return Aggregate(fractions @ updates, np.flatnonzero(weights == 0).tolist(), fractions)

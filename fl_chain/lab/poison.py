@@ -1,4 +1,4 @@
-"""Changes to a hostile client's training data."""
+"""Poisons a hostile client's training data, with flipped labels or a backdoor."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ BACKDOOR_CLASS = 0
 
 @dataclass(frozen=True)
 class Poison:
-    """`change(inputs, labels, classes)` is applied to `share` of a client's examples."""
+    """An attack on training data: `change(inputs, labels, classes)` is applied to the fraction
+    `share` of a client's examples."""
 
     change: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
     share: float
 
 
 def plain(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Returns a batch as one tensor of inputs and one class for each, or raises `InputError` if it
+    has another form."""
     inputs, labels = batch
     if isinstance(inputs, list | dict) or labels.numel() != len(labels):
         raise InputError("an attack on the data needs one input tensor and one class an example")
@@ -36,7 +39,8 @@ def _flip(inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]
 
 
 def stamp(inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """A white square of 4 × 4 in an image's corner; for a table, the first four columns."""
+    """Adds the backdoor's pattern to inputs, and relabels them as `BACKDOOR_CLASS`. The pattern is
+    a white square of 4 × 4 in an image's corner, or ones in a table's first four columns."""
     stamped = inputs.clone()
     corner = stamped[..., :4, :4] if inputs.ndim > 2 else stamped[:, :4]
     corner.fill_(1)
@@ -49,6 +53,9 @@ BACKDOOR = Poison(stamp, 0.5)
 
 @dataclass(frozen=True)
 class Poisoned:
+    """A client's examples with a poison applied as they are read. It is also its own torch
+    dataset."""
+
     examples: Examples
     poison: Poison
     classes: int
@@ -70,7 +77,7 @@ class Poisoned:
         inputs, labels = plain(self.examples.batch(indices))
         changed, relabelled = self.poison.change(inputs, labels, self.classes)
         # Evenly spread, since a client's examples may be sorted by class.
-        share, places = self.poison.share, indices.double()
-        chosen = ((places + 1) * share).floor() > (places * share).floor()
+        fraction, places = self.poison.share, indices.double()
+        chosen = ((places + 1) * fraction).floor() > (places * fraction).floor()
         rows, label_rows = (chosen.reshape(-1, *[1] * (t.ndim - 1)) for t in (inputs, labels))
         return changed.where(rows, inputs), relabelled.where(label_rows, labels)

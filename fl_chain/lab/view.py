@@ -19,10 +19,12 @@ if TYPE_CHECKING:  # names are checked against the attacks before torch is loade
 
 @dataclass(frozen=True)
 class View:
-    """The attackers act as one, and may read every honest update: more than the protocol lets any
-    real attacker see.
+    """Everything that an attack gets in one round. The attackers act as one, and may read every
+    honest update: more than the protocol lets any real attacker see.
 
-    `train(poison)` gives what each attacker gets by training on its own data, poisoned or as it is.
+    `known` holds the honest updates, `count` is the number of attackers, and `model` is the
+    committed model's vector. `train(poison)` returns each attacker's update from training on its
+    own data, poisoned or, with None, as it is.
     """
 
     known: Floats
@@ -49,12 +51,13 @@ class View:
         return np.asarray(self.honest.std(axis=0))
 
     def noise(self) -> Floats:
-        """Standard normal values, a row for each attacker."""
+        """Draws standard normal values, a row for each attacker."""
         return self.rng.standard_normal((self.count, self.model.size))
 
     def copies(self, update: Floats) -> Floats:
+        """Repeats one update, a row for each attacker."""
         return np.tile(update, (self.count, 1))
 
 
-# One update for each attacker, or None if they stay away.
+# An attack returns one update for each attacker, or None if they stay away.
 Attack = Callable[[View], Floats | None]

@@ -1,8 +1,8 @@
 """The strongest attack that we know against `spectral`.
 
-That rule discounts noise and copies, and cuts along a direction that many share. So here no two
-attackers look alike, and none adds noise: each wears a real update as its disguise, and a search
-against the rule itself tunes how hard each one pulls against the honest mean.
+That rule discounts noise and copies, and cuts along a direction that many updates have in common.
+So here no two attackers look alike, and none adds noise: each uses a real update as its disguise,
+and a search against the rule itself tunes how hard each one pulls against the honest mean.
 """
 
 import numpy as np
@@ -16,13 +16,14 @@ _STEPS = 100
 
 
 def disguise(view: View) -> Floats:
+    """Starts from the most harmful of a few simple mixes, and improves it by random search."""
     own = view.train(None)
     stage = Stage(view.honest, unit(-view.mean), unit(own))
     trial = stage.for_search(view)
     honest, count = len(view.honest), view.count
 
     def mixed(mix: Floats, on: Stage) -> Floats:
-        """A row of `mix` weighs the honest directions, the aim and the attackers' own ones."""
+        """Builds an update from each row of `mix`: weights of honest directions, aim and filler."""
         return on.median_norm * unit(mix @ np.vstack([unit(on.honest), on.aim, on.filler]))
 
     def score(mix: Floats) -> float:
