@@ -1,4 +1,4 @@
-"""The source papers' tables and figures, redone."""
+"""Reproduces the tables and figures of the papers that fl-chain is built on."""
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
@@ -15,6 +15,7 @@ PAPERS = ("chen", "fang", "tan")
 
 
 def find_paper(name: str) -> Reproduce:
+    """Returns the function that reproduces the named paper, importing only that paper's module."""
     if name.lower() not in PAPERS:
         raise InputError(f"unknown paper {name!r}: choose {', '.join(PAPERS)}")
     reproduce: Reproduce = import_module(f"fl_chain.papers.{name.lower()}").reproduce

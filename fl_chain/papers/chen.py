@@ -1,6 +1,7 @@
-"""Figures 3 to 7 and Table 2 of Chen, Zhang, Qin and Hong (J. Computer Applications 43(7), 2023).
+"""Reproduces Figures 3 to 7 and Table 2 of Chen, Zhang, Qin and Hong (J. Computer Applications
+43(7), 2023).
 
-The paper's data, model and attack are unknown to us, so these are its questions on our set-up.
+The paper's data, model and attack are unknown to us, so we run its experiments on our own set-up.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ FIGURE_3: dict[str, tuple[dict[str, Any], float]] = {
     "poisoned FedAvg": ({"rule": "fedavg"}, 68.7),
     "defended, through the protocol": ({"private": True}, 94.2),
 }
+# Figure 4's fractions of poisoned clients, or of poisoned examples.
 SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
 EDGE_COUNTS = (5, 7, 9, 11)
 
@@ -28,6 +30,9 @@ Play = Callable[..., list[Figures]]
 
 
 def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
+    """Runs the paper's experiments, writes the charts to `folder`, and returns a Markdown
+    report."""
+
     def play(*changes: Mapping[str, Any], curves: bool = False) -> list[Figures]:
         runs = [Settings.of(SET_UP, *overrides, change) for change in changes]
         results = run_all(runs, folder, jobs, curves)
@@ -57,6 +62,7 @@ def _percent(figures: Figures) -> float:
 
 
 def _figure_3(results: list[Figures], folder: Path) -> str:
+    """Charts accuracy by round: clean, poisoned, and defended."""
     named = dict(zip(FIGURE_3, results, strict=True))
     curves = {
         name: (range(1, len(figures.curve) + 1), [100 * accuracy for accuracy in figures.curve])
@@ -68,9 +74,10 @@ def _figure_3(results: list[Figures], folder: Path) -> str:
 
 
 def _figure_4(play: Play, rule: str, folder: Path) -> str:
+    """Charts accuracy against the fraction of poisoned clients, and of poisoned examples."""
     changes = {
-        f"{name}, poisoned {what}": [{"rule": name} | vary(share) for share in SHARES]
-        for what, vary in (("users", _users), ("samples", _samples))
+        f"{name}, poisoned {what}": [{"rule": name} | vary(fraction) for fraction in SHARES]
+        for what, vary in (("users", _poisoned_users), ("samples", _poisoned_samples))
         for name in ("fedavg", rule)
     }
     results = iter(play(*(change for row in changes.values() for change in row)))
@@ -83,15 +90,18 @@ def _figure_4(play: Play, rule: str, folder: Path) -> str:
     )
 
 
-def _users(share: float) -> dict[str, Any]:
-    return {"attack.name": "label-flip", "attack.fraction": share}
+def _poisoned_users(fraction: float) -> dict[str, Any]:
+    """Returns the settings under which a fraction of the clients flip every label."""
+    return {"attack.name": "label-flip", "attack.fraction": fraction}
 
 
-def _samples(share: float) -> dict[str, Any]:
-    return _users(1) | {"attack.samples": share}
+def _poisoned_samples(fraction: float) -> dict[str, Any]:
+    """Returns the settings under which every client flips a fraction of its labels."""
+    return _poisoned_users(1) | {"attack.samples": fraction}
 
 
 def _figures_5_to_7(settings: Settings, folder: Path) -> str:
+    """Charts a round's time by clients, by edges, and beside other schemes."""
     dimension, clients = prepare(settings).first.dimension, settings.clients
     users = sorted({min(max(3, clients * halves // 2), 100) for halves in (1, 2, 4, 7, 10)})
     by_users = [timings.phases(count, settings.edges, dimension) for count in users]
@@ -101,21 +111,22 @@ def _figures_5_to_7(settings: Settings, folder: Path) -> str:
         **timings.other_schemes(users, dimension),
     }
     parts = [f"Seconds for one round of {dimension:,} parameters, all parties in turn."]
-    for number, across, curves in (
+    for number, axis, curves in (
         (5, "users", timings.by_phase(users, by_users)),
         (6, "edges", timings.by_phase(EDGE_COUNTS, by_edges)),
         (7, "users", schemes),
     ):
-        line_chart(folder / f"figure{number}.png", f"Time by {across}", across, "seconds", curves)
+        line_chart(folder / f"figure{number}.png", f"Time by {axis}", axis, "seconds", curves)
         sizes = next(iter(curves.values()))[0]
         rows = ([name, *(f"{s:.3f}" for s in seconds)] for name, (_, seconds) in curves.items())
-        parts += [f"Figure {number}.", markdown([[across, *sizes], *rows])]
+        parts += [f"Figure {number}.", markdown([[axis, *sizes], *rows])]
     if "Flower SecAgg+" not in schemes:
         parts.append("To add Flower, set FLOWER_PYTHON to a Python that has flwr 1.42.")
     return "\n\n".join(parts)
 
 
 def _table_2(results: list[Figures]) -> str:
+    """Tabulates the schemes' properties, with the measured figures of Figure 3's runs."""
     _, poisoned, defended = results
     rows = [
         ["property", "FedAvg", "Multi-Krum in plaintext", "SecAgg+", "fl-chain"],

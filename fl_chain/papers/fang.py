@@ -1,4 +1,5 @@
-"""Tables 2 and 4 of Fang, Cao, Jia and Gong (USENIX Security 2020): MNIST, logistic regression."""
+"""Reproduces Tables 2 and 4 of Fang, Cao, Jia and Gong (USENIX Security 2020), for logistic
+regression on MNIST."""
 
 from pathlib import Path
 
@@ -18,7 +19,9 @@ SET_UP = {
     "train": {"batch": 32, "steps": 1},
     "attack": {"name": "none", "fraction": 0.2},
 }
+# The paper gives no learning rate, so these are tried.
 RATES = (0.03, 0.1, 0.3)
+# The report marks an error rate that differs from the paper's by more than this.
 TOLERANCE = 0.05
 
 # The paper's test error rates, by rule and attack.
@@ -39,6 +42,10 @@ Cell = tuple[str, str]
 
 
 def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
+    """Runs each rule under each attack, and returns both tables as a Markdown report. Unless the
+    user sets a learning rate, it takes the one of `RATES` that best matches the paper with no
+    attack."""
+
     def errors(cells: list[Cell], rates: list[float]) -> dict[tuple[float, str, str], float]:
         keys = [(rate, *cell) for rate in rates for cell in cells]
         runs = [
@@ -82,6 +89,7 @@ def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
 
 
 def _beside(ours: float, theirs: float) -> str:
+    """Formats our error rate beside the paper's, with a star if they are far apart."""
     return f"{ours:.2f} ({theirs:.2f}){'*' if abs(ours - theirs) > TOLERANCE else ''}"
 
 

@@ -66,7 +66,8 @@ def over_the_wire(message: Any) -> tuple[Any, int]:
 
 
 class MemoryGrid(Grid):
-    """Calls each client in turn, counting its CPU time and its bytes."""
+    """Stands in for Flower's network: calls each client in turn, counting its CPU time and
+    bytes."""
 
     def __init__(self, app: ClientApp, node_ids: Iterable[int]) -> None:
         self.app = app

@@ -1,4 +1,5 @@
-"""Tan et al.'s claims: error against κ and against the uses, and accuracy beside DP-SGD's."""
+"""Tests Tan et al.'s claims: how the error of a reconstruction depends on κ and on the number of
+uses of the data, and how accuracy compares with DP-SGD's."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,8 @@ _EXAMPLES, _CLIP = 500, 1.0
 
 
 def reproduce(overrides: Sequence[Mapping[str, Any]], folder: Path, jobs: int | None) -> str:
+    """Attacks and trains under each channel and under DP-SGD, writes the charts to `folder`, and
+    returns a Markdown report."""
     settings = Settings.of(SET_UP, *overrides)
     if settings.leakage.kappa:
         raise InputError("reproduce tan tries its own values of leakage.kappa: leave it out")
@@ -96,11 +99,13 @@ def reproduce(overrides: Sequence[Mapping[str, Any]], folder: Path, jobs: int | 
 
 
 def _attack(victim: Victim, clean: Tensor, channel: Channel) -> Attempt:
+    """Noises the examples, and scores how well an attacker denoises them."""
     return victim.scored("", "", channel.noised(clean), channel)
 
 
 def _by_uses(victim: Victim, clean: Tensor, folder: Path) -> str:
-    """The mean of n fresh copies is one copy with 1/n of the variance."""
+    """Charts the attacker's error against the number of uses, for fresh noise and for one noised
+    copy. The mean of n fresh copies is simulated as one copy with 1/n of the variance."""
     channel = Budget(kappa := KAPPAS["natural"][1]).fit(victim.inputs)
     averaged = (Channel.plain(channel.sigma / uses, channel.weights) for uses in USES)
     fresh = [_attack(victim, clean, copies).error for copies in averaged]
@@ -112,8 +117,11 @@ def _by_uses(victim: Victim, clean: Tensor, folder: Path) -> str:
 
 
 def _as_channel(victim: Victim, multiplier: float) -> Channel:
-    """What a step of DP-SGD leaves of the analytic attack. The first layer's gradient is δ·xᵀ,
-    and |δ|·|x| is at most the clip: so x is seen under noise of at least `multiplier`·|x|."""
+    """Returns the input noise that one step of DP-SGD amounts to, under the analytic attack.
+
+    The first layer's gradient is δ·xᵀ, and |δ|·|x| is at most the clipping norm. So x is seen under
+    noise of at least `multiplier`·|x|.
+    """
     layer = next(
         m for m in victim.learner.load(victim.workload.first).modules() if list(m.parameters(False))
     )
@@ -121,18 +129,19 @@ def _as_channel(victim: Victim, multiplier: float) -> Channel:
         raise InputError(
             "the comparison with DP-SGD needs a dense first layer: use mlp or logistic"
         )
-    taken: list[Tensor] = []
+    layer_inputs: list[Tensor] = []
     with (
-        layer.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])),
+        layer.register_forward_pre_hook(lambda _, inputs: layer_inputs.append(inputs[0])),
         torch.no_grad(),
     ):
         victim.learner.load(victim.workload.first)(victim.inputs)
-    per_unit = taken[0].var(0).mean() / victim.inputs.flatten(1).var(0).mean()
-    variance = multiplier**2 * float(taken[0].square().sum(1).mean() / per_unit)
+    per_unit = layer_inputs[0].var(0).mean() / victim.inputs.flatten(1).var(0).mean()
+    variance = multiplier**2 * float(layer_inputs[0].square().sum(1).mean() / per_unit)
     return Channel.plain(variance, torch.ones(layer.in_features))
 
 
 def _dp_sgd(multiplier: float, model: nn.Module, dataset: Any, config: Mapping[str, Any]) -> None:
+    """Trains for one epoch with Opacus's DP-SGD, as a `train.function`."""
     from opacus import GradSampleModuleFastGradientClipping
     from opacus.optimizers import DPOptimizerFastGradientClipping
     from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping

@@ -1,4 +1,4 @@
-"""Figures 5 to 7 of Chen et al.: the time of one round, without training."""
+"""Times one round without training, for Figures 5 to 7 of Chen et al."""
 
 import json
 import os
@@ -27,17 +27,21 @@ def _updates(clients: int, dimension: int) -> Floats:
 
 
 def phases(clients: int, edges: int, dimension: int) -> dict[str, float]:
-    """Wall time by phase, with the parties taking turns. A small round first loads the kernels."""
+    """Measures the wall time of each phase of a round, with the parties taking turns. A small round
+    runs first, so that loading the kernels is not timed."""
     with LocalFederation(clients, edges) as federation:
         federation.aggregate(list(_updates(clients, 2)))
         return federation.aggregate(list(_updates(clients, dimension))).seconds
 
 
 def by_phase(sizes: Sequence[int], measured: Sequence[dict[str, float]]) -> Curves:
+    """Turns the phase times measured at each size into one curve for each phase."""
     return {phase: (sizes, [seconds[phase] for seconds in measured]) for phase in measured[0]}
 
 
 def other_schemes(sizes: Sequence[int], dimension: int) -> Curves:
+    """Times plaintext FedAvg and Multi-Krum for each number of clients in `sizes`, and Flower's
+    SecAgg+ too if it is installed here or `FLOWER_PYTHON` is set."""
     curves = {}
     for name, rule in (("FedAvg, in plaintext", fedavg), ("Multi-Krum, in plaintext", multi_krum)):
         seconds = []
