@@ -1,4 +1,8 @@
-"""Writes that a kill or a power cut leaves whole or undone, and reads of large files."""
+"""Writes files atomically and durably, and reads large ones a piece at a time.
+
+A write goes to a draft file that is then renamed, so a kill or a power cut leaves it whole or
+undone.
+"""
 
 import os
 import threading
@@ -10,6 +14,7 @@ from fl_chain.sharing.blobs import Blob, pieces
 
 
 def flush(file: IO[Any]) -> None:
+    """Forces what was written to `file` onto the disk."""
     file.flush()
     os.fsync(file.fileno())
 
@@ -19,7 +24,8 @@ def draft_of(path: Path) -> Path:
 
 
 def write_draft(path: Path, *parts: Blob, private: bool = False) -> None:
-    """A `private` file is readable by its owner alone, from its first byte on."""
+    """Writes `parts` to the draft of `path`, for `publish_draft` to move into place. A `private`
+    file is readable by its owner alone, from its first byte on."""
     draft = draft_of(path)
     draft.unlink(missing_ok=True)
     mode = 0o600 if private else 0o666
@@ -33,6 +39,7 @@ def write_draft(path: Path, *parts: Blob, private: bool = False) -> None:
 
 
 def publish_draft(path: Path) -> None:
+    """Renames the draft to `path`, and syncs the folder so that a power cut cannot undo that."""
     draft_of(path).replace(path)
     if os.name == "posix":
         folder = os.open(path.parent, os.O_RDONLY)
@@ -43,12 +50,13 @@ def publish_draft(path: Path) -> None:
 
 
 def write_durably(path: Path, *parts: Blob, private: bool = False) -> None:
+    """Replaces `path` with `parts` in one atomic step, and returns once they are on the disk."""
     write_draft(path, *parts, private=private)
     publish_draft(path)
 
 
 class FileBlob:
-    """A file that is read a piece at a time, and stays readable if it is deleted meanwhile."""
+    """A file as a `Blob`, read a piece at a time. It stays readable if it is deleted meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self._file, self._lock = path.open("rb"), threading.Lock()

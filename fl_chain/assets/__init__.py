@@ -1,4 +1,5 @@
-"""What comes from npm: each is a lockfile here, installed into the cache on first use."""
+"""Installs the npm packages that fl-chain needs into the user's cache, on first use. Each folder
+here holds the lockfile of one such install."""
 
 import hashlib
 import os
@@ -14,7 +15,8 @@ from fl_chain.errors import SetupError
 
 
 def npm_modules(name: str, description: str) -> Path:
-    """The `node_modules` folder of the lockfile in `name`."""
+    """Returns the installed `node_modules` of the lockfile in the folder `name`, and installs it
+    first if the cache lacks it. `description` is what messages call it."""
     source = Path(__file__).parent / name
     version = hashlib.sha256((source / "package-lock.json").read_bytes()).hexdigest()[:12]
     cache = Path(os.environ.get("FL_CHAIN_CACHE") or user_cache_path("fl-chain"))
