@@ -46,7 +46,7 @@ ROWS: dict[str, Callable[[Figures], str]] = {
     "largest transaction, KiB": lambda f: f"{f['largest_transaction_bytes'] / 1024:.1f}",
     "wall time, s": lambda f: f"{sum(f['seconds'].values()):.2f}",
 }
-# For each figure, the most that it may be at each size.
+# The upper limit of each figure, at each size that has a goal.
 GOALS: dict[str, dict[str, float]] = {
     "ratio": {"100x100000": 0.5, "20x100000": 1, "20x1000000": 1},
     "client_ratio": {"100x100000": 0.5, "20x100000": 0.5, "20x1000000": 0.5},
@@ -59,6 +59,7 @@ GOALS: dict[str, dict[str, float]] = {
 
 
 def run(python: str, script: Path, *arguments: int | str) -> Figures:
+    """Runs a benchmark script on one thread, and returns the figures that it prints as JSON."""
     # Overrides of OpenBLAS's choice of kernel only slow it down.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
     environment |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
@@ -67,6 +68,7 @@ def run(python: str, script: Path, *arguments: int | str) -> Figures:
 
 
 def mpyc_cpu(python: str, clients: int, parameters: int) -> float:
+    """Estimates MPyC's CPU seconds for a round, by extrapolating from two smaller ones."""
     small, large = MPYC_PARAMETERS
     first, second = (
         float(run(python, HERE / "mpyc_round.py", clients, d, "-M5", "-T1", "--no-log")["cpu_s"])
@@ -76,6 +78,7 @@ def mpyc_cpu(python: str, clients: int, parameters: int) -> float:
 
 
 def measure(peers_python: str, size: str) -> Figures:
+    """Times fl-chain and its peers at one `size`, written CLIENTSxPARAMETERS[xT]."""
     clients, parameters, colluding = (*map(int, size.split("x")), 1)[:3]
     print(f"timing {size}", file=sys.stderr)
     ours = run(sys.executable, HERE / "fl_chain_round.py", clients, parameters, REPEATS, colluding)

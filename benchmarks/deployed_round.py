@@ -34,6 +34,7 @@ EDGES = [f"edge{n}" for n in range(5)]
 
 
 def write_federation(node: Node, clients: list[str], parameters: int) -> None:
+    """Creates and funds every party's key, and writes the federation's file in this folder."""
     members: dict[str, list[object]] = {"edge": [], "client": []}
     fund(node, create_key(Path("owner"), None).address)
     for name in EDGES + clients:
@@ -49,6 +50,7 @@ def write_federation(node: Node, clients: list[str], parameters: int) -> None:
 
 
 def upload(party: Party, rng: np.random.Generator) -> None:
+    """Has one client fetch the model and upload a random update."""
     with party.transport(Path("spool"), lambda _: 3600) as link:
         client = Client(party.identity, party.contract, link)
         client.submit(rng.standard_normal(client.fetch_model().dimension, dtype=np.float32))
@@ -60,6 +62,7 @@ def peak_mb(process: psutil.Process) -> float:
 
 
 def measure(count: int, parameters: int, stack: ExitStack) -> dict[str, float]:
+    """Deploys a federation of `count` clients and times one round. `stack` stops its processes."""
     clients, rng = [f"client{n}" for n in range(count)], np.random.default_rng(0)
     write_federation(Node(stack.enter_context(run_anvil()).url), clients, parameters)
     subprocess.run([COMMAND, "deploy", FILE, "--key", "owner"], stdout=sys.stderr, check=True)

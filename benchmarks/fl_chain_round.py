@@ -2,7 +2,8 @@
 
 Usage: fl_chain_round.py CLIENTS PARAMETERS ROUNDS [T]
 
-The updates are the same as Flower's. A small round on another chain first loads the kernels.
+The updates are the same as in the Flower benchmark. A small round on another chain runs first, so
+that loading the kernels is not timed.
 """
 
 import json
@@ -19,6 +20,7 @@ from fl_chain.protocol.model import Model
 
 
 def measure(clients: int, dimension: int, rounds: int, colluding: int = 1) -> dict[str, object]:
+    """Plays `rounds` rounds on 4t + 1 edges, and returns their time, memory, bytes and gas."""
     updates = np.random.default_rng(0).standard_normal((clients, dimension), dtype=np.float32)
     with LocalFederation(clients=3) as federation:
         federation.aggregate(list(updates[:3, :10]))

@@ -1,4 +1,5 @@
-"""Each of an edge's kernels beside the rate of what it stands on, in ns for one word of a share."""
+"""Times each of an edge's kernels beside the primitive that it is built on or competes with, in ns
+for one word of a share. Prints one JSON line."""
 
 import json
 import os
@@ -21,6 +22,7 @@ _CHUNKS = 128
 
 
 def rate(work: Callable[[], object], words: int) -> float:
+    """Returns the CPU time of `work` in ns a word: the best of five runs, after a warm-up."""
     work()
     timings = []
     for _ in range(5):

@@ -1,4 +1,4 @@
-"""The Gram matrix and the sum alone, in MPyC with five parties. Prints one JSON line.
+"""Times only a round's Gram matrix and sum, in MPyC with five parties. Prints one JSON line.
 
 Usage: mpyc_round.py CLIENTS PARAMETERS -M5 -T1 --no-log
 """

@@ -1,4 +1,4 @@
-"""Records what Flower's and ByzFL's rules give for fixed updates; tests hold ours to that.
+"""Records what Flower's and ByzFL's rules give for fixed updates, for tests to compare ours with.
 
 Run it in an environment with flwr 1.42.0, and byzfl 0.0.11 with torch and scipy.
 """
@@ -19,8 +19,11 @@ COUNT, HOSTILE = 11, 2
 
 
 def converged(aggregators: ModuleType) -> Any:
-    """ByzFL's CAF takes one step of power iteration, with no setting for more, and scales its cuts
-    by the deepest of all. Ours is exact, and looks only at the updates that still have weight."""
+    """Returns ByzFL's CAF class, patched to compute what ours does.
+
+    ByzFL's takes one step of power iteration, with no setting for more, and scales its cuts by the
+    deepest of all. Ours is exact, and looks only at the updates that still have weight.
+    """
     source = inspect.getsource(aggregators.CAF).replace("max_iters=1)", "max_iters=5000)")
     source = source.replace("tau.max()", "tau[c > 0].max()")
     namespace = dict(vars(aggregators))
@@ -29,6 +32,7 @@ def converged(aggregators: ModuleType) -> Any:
 
 
 def record(seed: int) -> dict[str, object]:
+    """Draws one set of updates from `seed`, and returns it with each peer rule's output."""
     from byzfl.aggregators import aggregators, preaggregators
 
     rng = np.random.default_rng(seed)
