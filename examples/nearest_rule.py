@@ -1,6 +1,6 @@
 """The twin of contracts/examples/Nearest.sol."""
 
-from fl_chain.protocol.verdict import Cohort, Verdict
+from fl_chain import Cohort, Verdict
 
 
 def nearest(cohort: Cohort) -> Verdict:

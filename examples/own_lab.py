@@ -6,8 +6,7 @@ fl-chain sweep --grid attack.name=examples.own_lab:boosted_flip \\
 
 import numpy as np
 
-from fl_chain.lab.defence import Context
-from fl_chain.lab.view import View
+from fl_chain import Context, View
 from fl_chain.protocol.encoding import Floats
 
 

@@ -9,7 +9,7 @@ import typer
 from fl_chain.cli import inspection, leakage, owner, parties, simulation, watermark
 from fl_chain.cli.common import commands, one_line_errors
 
-app = commands("Federated learning that is private, poison-proof and auditable at once.")
+app = commands("Federated learning that is private, poison-resistant and auditable at once.")
 app.add_typer(simulation.app)
 app.add_typer(inspection.app)
 app.add_typer(parties.app)

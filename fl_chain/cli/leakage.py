@@ -101,7 +101,7 @@ def compare(
     ] = 1.0,
     keep: Annotated[
         float,
-        typer.Option(min=1e-9, max=1, help="The share of coordinates that compression keeps."),
+        typer.Option(min=1e-9, max=1, help="The fraction of coordinates that compression keeps."),
     ] = 0.1,
     as_json: AsJson = False,
 ) -> None:

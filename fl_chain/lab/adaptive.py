@@ -49,7 +49,7 @@ class Stage:
 
 
 # One candidate attack: it builds the hostile updates from a stage's vectors.
-Recipe = Callable[[Stage], Floats]
+Candidate = Callable[[Stage], Floats]
 
 
 def harm(view: View, stage: Stage, hostile: Floats) -> float:
@@ -59,7 +59,7 @@ def harm(view: View, stage: Stage, hostile: Floats) -> float:
     return float(view.defence(updates, view.context).update @ stage.aim)
 
 
-def worst(view: View, stage: Stage, recipes: Iterable[Recipe]) -> Floats:
+def worst(view: View, stage: Stage, recipes: Iterable[Candidate]) -> Floats:
     """Tries each recipe, and returns the hostile updates of the one that does most harm."""
     trial = stage.for_search(view)
     recipe = max(recipes, key=lambda recipe: harm(view, trial, recipe(trial)))
@@ -69,7 +69,7 @@ def worst(view: View, stage: Stage, recipes: Iterable[Recipe]) -> Floats:
 def alie(view: View) -> Floats:
     """Sends μ − z·σ (A Little Is Enough), with the most harmful z."""
 
-    def recipe(z: float) -> Recipe:
+    def recipe(z: float) -> Candidate:
         return lambda stage: stage.mean + z * stage.aim
 
     stage = Stage(view.honest, -view.deviation, view.honest[:0])
@@ -79,7 +79,7 @@ def alie(view: View) -> Floats:
 def ipm(view: View) -> Floats:
     """Sends −τ·μ (inner-product manipulation), with the most harmful τ."""
 
-    def recipe(strength: float) -> Recipe:
+    def recipe(strength: float) -> Candidate:
         return lambda stage: strength * stage.aim
 
     stage = Stage(view.honest, -view.mean, view.honest[:0])
@@ -89,7 +89,7 @@ def ipm(view: View) -> Floats:
 def pull_back(view: View) -> Floats:
     """Sends μ − γ·μ, plus private noise so that the attackers do not look alike."""
 
-    def recipe(pull: float, noise: float) -> Recipe:
+    def recipe(pull: float, noise: float) -> Candidate:
         return lambda stage: stage.mean + pull * stage.aim + noise * stage.filler
 
     stage = Stage(view.honest, -view.mean, view.deviation * view.noise())
@@ -123,11 +123,11 @@ def _hidden_in_noise(view: View, direction: Floats, scale: float = 1) -> Floats:
     return worst(view, stage, blends(scale))
 
 
-def blends(scale: float = 1) -> Iterator[Recipe]:
+def blends(scale: float = 1) -> Iterator[Candidate]:
     """Yields recipes that mix the aim and the filler in various proportions, at `scale` times the
     median norm."""
 
-    def recipe(purity: float) -> Recipe:
+    def recipe(purity: float) -> Candidate:
         def blend(stage: Stage) -> Floats:
             direction = purity * stage.aim + (1 - purity**2) ** 0.5 * stage.filler
             return scale * stage.median_norm * unit(direction)

@@ -30,13 +30,13 @@ class Context:
 class Aggregate:
     """A rule's result: the combined update, and the rows that it flagged.
 
-    Rules that weigh whole updates also give the weight fractions, in `shares`. `filtering` is
+    Rules that weigh whole updates also give their `weight_fractions`. `filtering` is
     "full", "degraded" or "off", as docs/filter.md explains.
     """
 
     update: Floats
     flagged: list[int] = field(default_factory=list)
-    shares: Floats | None = None
+    weight_fractions: Floats | None = None
     filtering: str = "full"
 
     @classmethod

@@ -92,10 +92,10 @@ def caf(updates: Floats, context: Context) -> Aggregate:
     return _weighted(updates, best)
 
 
-Rule = Callable[[Floats, Context], Floats | Aggregate]
+PlaintextRule = Callable[[Floats, Context], Floats | Aggregate]
 
 
-def rejecting(base: Rule, *, by_error: bool, by_loss: bool) -> Rule:
+def rejecting(base: PlaintextRule, *, by_error: bool, by_loss: bool) -> PlaintextRule:
     """Makes Fang et al.'s ERR, LFR or Union. The rule runs `base` without the f updates that do
     most harm on the server's validation examples: to the error rate, to the loss, or f for each."""
 

@@ -19,10 +19,10 @@ BACKDOOR_CLASS = 0
 @dataclass(frozen=True)
 class Poison:
     """An attack on training data: `change(inputs, labels, classes)` is applied to the fraction
-    `share` of a client's examples."""
+    `fraction` of a client's examples."""
 
     change: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
-    share: float
+    fraction: float
 
 
 def plain(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -77,7 +77,7 @@ class Poisoned:
         inputs, labels = plain(self.examples.batch(indices))
         changed, relabelled = self.poison.change(inputs, labels, self.classes)
         # Evenly spread, since a client's examples may be sorted by class.
-        fraction, places = self.poison.share, indices.double()
+        fraction, places = self.poison.fraction, indices.double()
         chosen = ((places + 1) * fraction).floor() > (places * fraction).floor()
         rows, label_rows = (chosen.reshape(-1, *[1] * (t.ndim - 1)) for t in (inputs, labels))
         return changed.where(rows, inputs), relabelled.where(label_rows, labels)

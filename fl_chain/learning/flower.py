@@ -111,7 +111,7 @@ class FlowerSite:
         return {"server_round": number, "current_round": number, **self.config}
 
 
-def pooled(sites: Sequence[FlowerSite], model: Model, number: int) -> Scores:
+def mean_scores(sites: Sequence[FlowerSite], model: Model, number: int) -> Scores:
     """Averages the clients' own evaluations of a model, weighted by their counts of examples. A
     client whose `evaluate` fails is left out."""
     results = []

@@ -19,9 +19,9 @@ from fl_chain.protocol.model import Model
 
 _TRIAL_BATCH = 8
 
-# Hooks into training; see `Learner.assisted`.
-Widen = Callable[[Batch], Batch]
-Follow = Callable[[nn.Module, Sequence[Tensor | None]], Sequence[Tensor | None]]
+# Hooks into training; see `Learner.with_hooks`.
+BatchHook = Callable[[Batch], Batch]
+StepHook = Callable[[nn.Module, Sequence[Tensor | None]], Sequence[Tensor | None]]
 
 
 def find_device(name: str) -> torch.device:
@@ -52,10 +52,10 @@ class Learner:
             raise InputError("the model has no parameter to train")
         self._input_type = next(p.dtype for p in module.parameters() if p.is_floating_point())
         self.objective: Objective | None = None
-        self._widen: Widen | None = None
-        self._follow: Follow | None = None
+        self._widen: BatchHook | None = None
+        self._follow: StepHook | None = None
 
-    def study(self, examples: Examples) -> Objective:
+    def infer_objective(self, examples: Examples) -> Objective:
         """Tries the module on a few examples to infer the task and the loss, and keeps them in
         `objective`."""
         inputs, targets = _trial_batch(examples)
@@ -100,7 +100,7 @@ class Learner:
             module.zero_grad()  # or one client's gradients would reach the next
             module = trained if isinstance(trained, nn.Module) else module
         else:
-            objective = self.objective or self.study(examples)
+            objective = self.objective or self.infer_objective(examples)
             step = stepper(self.trainable, recipe)
             for indices in islice(_batches(len(examples), recipe), recipe.steps):
                 batch = examples.batch(indices)
@@ -112,7 +112,7 @@ class Learner:
         return model.update_to(state.tensors_of(module))
 
     @contextmanager
-    def assisted(self, widen: Widen | None, follow: Follow | None) -> Iterator[None]:
+    def with_hooks(self, widen: BatchHook | None, follow: StepHook | None) -> Iterator[None]:
         """Hooks into the built-in training loop for the length of a `with` block.
 
         `widen` adds examples to each batch. `follow` gets the gradients of each step, and returns
@@ -135,7 +135,7 @@ class Learner:
         return model.update_to(state.tensors_of(self._module))
 
     def test(self, model: Model, batches: Iterable[Batch]) -> Scores:
-        """Scores a model on test batches. `study` must have been called first."""
+        """Scores a model on test batches. `infer_objective` must have been called first."""
         assert self.objective is not None
         module = self.load(model)
         with torch.no_grad():

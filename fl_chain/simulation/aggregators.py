@@ -92,9 +92,9 @@ class PlaintextAggregator:
             raise InputError(f"the rule must give {wanted} values, not shape {given}")
         self._model = self._model.moved_by(aggregate.update)
 
-        clients, shares = list(sent), np.zeros(len(updates))
-        if aggregate.shares is not None:
-            shares[[client in sent for client in updates]] = aggregate.shares
+        clients, fractions = list(sent), np.zeros(len(updates))
+        if aggregate.weight_fractions is not None:
+            fractions[[client in sent for client in updates]] = aggregate.weight_fractions
         return RoundRecord(
             round=self._round,
             model_hash=self._model.hash.hex(),
@@ -102,7 +102,7 @@ class PlaintextAggregator:
             flagged=sorted(clients[position] for position in aggregate.flagged),
             absent=sorted(reasons),
             reasons=reasons,
-            shares=None if aggregate.shares is None else shares.tolist(),
+            shares=None if aggregate.weight_fractions is None else fractions.tolist(),
             filtering=aggregate.filtering,
             seconds={"filtering": time.perf_counter() - start},
         )

@@ -119,8 +119,8 @@ class Trainer:
         return Context(hostile, rng, validate)
 
     def test(self, model: Model, number: int) -> dict[str, Any]:
-        """The scores. `backdoor` is the share of other classes' test inputs that the trigger turns
-        to its class."""
+        """Scores a model for its round's record. `backdoor` is the fraction of other classes' test
+        inputs that the trigger turns to its class."""
         learner, test = self._workload.learner, self._workload.test
         plants_backdoor = name_of(self._settings.attack.name).endswith("backdoor")
         with seeded(self._settings.seed):

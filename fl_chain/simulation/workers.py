@@ -54,7 +54,7 @@ class SitePool:
             raise InputError(f"{name_of(attack.name)} needs a classifier, and a test set")
         if len(site.examples):
             plain(site.examples.batch(torch.arange(1)))
-        poison = poison if attack.samples is None else replace(poison, share=attack.samples)
+        poison = poison if attack.samples is None else replace(poison, fraction=attack.samples)
         return replace(site, examples=Poisoned(site.examples, poison, self.classes))
 
 

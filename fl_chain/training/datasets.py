@@ -17,7 +17,7 @@ from fl_chain.config.validation import Function
 from fl_chain.errors import InputError
 from fl_chain.learning.data.idx import mnist_folder
 from fl_chain.learning.data.images import visible
-from fl_chain.learning.data.inference import Wishes, infer_schema
+from fl_chain.learning.data.inference import SchemaOptions, infer_schema
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.data.source import TABLE_SUFFIXES, Source, read_source
 from fl_chain.learning.data.splits import SPLITS, Indices
@@ -132,7 +132,7 @@ def _from_files(
             trains[place] = source[np.flatnonzero(~held)]
             tests.append(source[np.flatnonzero(held)])
     if schema is None:
-        wishes = Wishes(
+        options = SchemaOptions(
             label=data.label,
             task=settings.known_task,
             ignore=data.ignore,
@@ -140,7 +140,7 @@ def _from_files(
             image_size=data.image_size,
             scale_arrays=scale_arrays,
         )
-        schema = infer_schema(trains, tests, wishes, notes)
+        schema = infer_schema(trains, tests, options, notes)
     clients = [schema.dataset(source, notes) for source in trains]
     return Datasets(clients, joined([schema.dataset(s, notes) for s in tests if s]), schema, notes)
 

@@ -81,7 +81,7 @@ def new_key(workload: Workload, settings: Settings, owner: Address) -> Key:
     own = (site.examples for site in workload.sites if isinstance(site, DatasetSite))
     examples = workload.test if workload.test is not None else max(own, key=len, default=None)
     if workload.learner and workload.learner.objective is None and examples is not None:
-        workload.learner.study(examples)
+        workload.learner.infer_objective(examples)
     shape, classes = key_shape(workload.learner, examples)
     convolves = any(tensor.ndim > 2 for tensor in workload.first.tensors.values())
     triggers = settings.watermark.triggers or default_triggers(classes)

@@ -47,7 +47,7 @@ class Workload:
         if self.learner and self.test is not None:
             return self.learner.test(model, read_all(self.test))
         sites = [site for site in self.sites if isinstance(site, flower.FlowerSite)]
-        return flower.pooled(sites, model, number)
+        return flower.mean_scores(sites, model, number)
 
     def result(self, model: Model) -> Any:
         if self.learner:
@@ -171,7 +171,7 @@ def _study(learner: Learner, candidates: Iterable[Examples]) -> Examples | None:
     errors = []
     for examples in candidates:
         try:
-            learner.study(examples)
+            learner.infer_objective(examples)
         except InputError as error:
             errors.append(error)
         else:

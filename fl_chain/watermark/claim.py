@@ -56,7 +56,7 @@ class Claim:
             triggers = document["triggers"]
             numbers = [document[name] for name in ("mark", "round", "first")]
             if not triggers or not all(type(n) is int and 0 <= n < 2**64 for n in numbers):
-                raise ValueError("it opens nothing, or a number in it is not a count")
+                raise ValueError("it reveals nothing, or a number in it is not a count")
             return cls(
                 document["mark"],
                 Binding(document["round"], _parse_hash(document["model_hash"])),
@@ -91,7 +91,7 @@ def check_claim(
     The contract checks the revealed triggers and works out their labels, or raises `Reverted`.
     `suspect` builds the prediction function from an input's shape and the count of classes.
     """
-    labels = watermarks.labels(claim.mark, claim.binding, claim.first, claim.openings)
+    labels = watermarks.labels(claim.mark, claim.binding, claim.first, claim.reveals)
     mark = watermarks.mark(claim.mark)
     predict = suspect(claim.inputs.shape[1:], mark.classes)
     return mark, _finding(mark, hits_of(predict, claim.inputs, labels))

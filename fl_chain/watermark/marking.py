@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fl_chain.errors import InputError
 from fl_chain.learning import state
 from fl_chain.learning.examples import Batch, Examples
-from fl_chain.learning.learner import Follow, Learner, Widen
+from fl_chain.learning.learner import BatchHook, Learner, StepHook
 from fl_chain.learning.sites import Site
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
@@ -61,7 +61,7 @@ class MarkingSite:
             parts = [(self._least_norm(model, *triggers), self.strength, _MAX_STRETCH)]
             parts.append((self._levelling(model), _LEVELLING * self.strength, 1))
             return _add_to_task(task, parts)
-        with self.learner.assisted(*self._training_hooks(*triggers)):
+        with self.learner.with_hooks(*self._training_hooks(*triggers)):
             return self.site.train(model, number)
 
     def _levelling(self, model: Model) -> Floats:
@@ -110,8 +110,10 @@ class MarkingSite:
         mix = torch.linalg.solve(kernel, torch.from_numpy(gaps))
         return learner.as_update(model, mix.to(jacobian) @ jacobian * scales)
 
-    def _training_hooks(self, inputs: Tensor, labels: Tensor) -> tuple[Widen | None, Follow | None]:
-        """Returns the hooks for `Learner.assisted` that make the method `mixed` or
+    def _training_hooks(
+        self, inputs: Tensor, labels: Tensor
+    ) -> tuple[BatchHook | None, StepHook | None]:
+        """Returns the hooks for `Learner.with_hooks` that make the method `mixed` or
         `step-by-step`."""
         learner = self.learner
 
@@ -119,7 +121,10 @@ class MarkingSite:
             own, targets = batch
             assert isinstance(own, Tensor)
             chosen = torch.randperm(len(labels))[: max(len(own) // _EXAMPLES_PER_TRIGGER, 1)]
-            added = labels[chosen].to(targets.dtype).reshape(-1, *targets.shape[1:])
+            added = labels[chosen]
+            if (width := targets[0].numel()) > 1:
+                added = nn.functional.one_hot(added, width)
+            added = added.to(targets.dtype).reshape(-1, *targets.shape[1:])
             return torch.cat([own, inputs[chosen].to(own.dtype)]), torch.cat([targets, added])
 
         def step_on_triggers(module: nn.Module, task: Sequence[Tensor | None]) -> list[Tensor]:

@@ -17,14 +17,14 @@ from fl_chain.protocol.model import Model, Tensors, is_float
 _FINE_TUNING_EPOCHS, _DISTILLING_EPOCHS = 5, 20
 
 
-def keep_largest(model: Model, share: float) -> Tensors:
-    """Prunes a model by magnitude: it keeps the fraction `share` of all the parameters together,
+def keep_largest(model: Model, fraction: float) -> Tensors:
+    """Prunes a model by magnitude: it keeps this `fraction` of all the parameters together,
     and sets the others to zero."""
     names = _weights(model)
     magnitudes = np.abs(
         np.concatenate([model.tensors[name].ravel() for name in names], dtype=np.float32)
     )
-    least = np.partition(magnitudes, dropped := int(len(magnitudes) * (1 - share)))[dropped]
+    least = np.partition(magnitudes, dropped := int(len(magnitudes) * (1 - fraction)))[dropped]
     tensors = dict(model.tensors)
     for name in names:
         tensor = tensors[name]

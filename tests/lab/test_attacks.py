@@ -43,7 +43,7 @@ def test_fangs_krum_attack_gives_the_check_values():
 def test_krum_falls_for_fangs_attack(view_of, rule):
     view = view_of(rule)
     result = aggregate(view, "fang-krum")
-    assert result.shares[14:].sum() == 1
+    assert result.weight_fractions[14:].sum() == 1
     assert (np.sign(result.update) == -np.sign(view.mean)).all()
 
 

@@ -39,7 +39,7 @@ def test_flipped_and_rescaled_updates_are_flagged_and_get_no_weight(rng, factor,
     updates[:count] *= factor
     result = judge(updates)
     assert result.flagged[:count] == list(range(count))
-    assert not result.shares[:count].any()
+    assert not result.weight_fractions[:count].any()
 
 
 def skewed(rng):
@@ -51,7 +51,7 @@ def test_skewed_honest_clients_are_not_flagged_and_copies_among_them_lose_most_w
     updates = skewed(rng) * rng.uniform(0.5, 2, (20, 1))
     assert judge(updates).flagged == []
     updates[:6] = rng.standard_normal(2000)
-    assert judge(updates).shares[:6].sum() < 0.3 / 3
+    assert judge(updates).weight_fractions[:6].sum() < 0.3 / 3
 
 
 def test_many_copies_are_flagged_though_their_norm_and_agreement_are_usual(rng):
@@ -59,13 +59,13 @@ def test_many_copies_are_flagged_though_their_norm_and_agreement_are_usual(rng):
     updates[:12] = updates[0]
     result = judge(updates, 12)
     assert len(set(result.flagged) & set(range(12))) >= 9
-    assert result.shares[:12].sum() < 0.01
+    assert result.weight_fractions[:12].sum() < 0.01
 
 
 def test_private_noise_buys_no_weight_among_skewed_clients(rng):
     updates = skewed(rng)
     updates[[0, 1, 2, 10, 11, 12]] = 2**0.5 * rng.standard_normal((6, 2000))
-    assert judge(updates).shares[[0, 1, 2, 10, 11, 12]].sum() < 0.1
+    assert judge(updates).weight_fractions[[0, 1, 2, 10, 11, 12]].sum() < 0.1
 
 
 @pytest.mark.parametrize("clients", range(3, 13))
@@ -76,4 +76,4 @@ def test_small_federations_drop_sign_flippers_or_say_that_they_may_not(rng, clie
         updates[:hostile] *= -1
         result = judge(updates, hostile)
         assert (result.filtering == "full") == (hostile > 0 and len(updates) >= 2 * hostile + 4)
-        assert result.filtering != "full" or result.shares[:hostile].sum() < 0.01
+        assert result.filtering != "full" or result.weight_fractions[:hostile].sum() < 0.01

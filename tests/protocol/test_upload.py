@@ -48,9 +48,9 @@ def flip(data, place=-1):
     ("cause", "change"),
     [
         ("for round 2", lambda u: {"round": 2}),
-        ("has no seat", lambda u: {"client": 4}),
-        ("has no seat", lambda u: {"client": -1}),
-        ("not signed by the client in seat 1", lambda u: {"client": 1}),
+        ("has no seat", lambda u: {"seat": 4}),
+        ("has no seat", lambda u: {"seat": -1}),
+        ("not signed by the client in seat 1", lambda u: {"seat": 1}),
         ("not signed", lambda u: {"norm": u.norm + 1}),
         ("not signed", lambda u: {"manifest": flip(u.manifest)}),
         ("has format 0", lambda u: {"manifest": flip(u.manifest, 0)}),

@@ -1,6 +1,7 @@
 """What `import fl_chain` offers, and the keywords of `simulate`."""
 
 import json
+from importlib import import_module
 from typing import get_args, get_type_hints, is_typeddict
 
 import numpy as np
@@ -58,3 +59,22 @@ def test_load_data_takes_a_function():
     examples = TensorDataset(torch.zeros(12, 2), torch.arange(12) % 2)
     data = fl_chain.load_data(lambda: (examples, None), clients=3)
     assert [len(part) for part in data.clients] == [4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("chain.anvil", "run_anvil"),
+        ("chain.development", "fund"),
+        ("chain.node", "Node from_hex"),
+        ("lab.defence", "Context"),
+        ("lab.view", "View"),
+        ("learning.models", "mlp"),
+        ("protocol.draw", "chance_of_more"),
+        ("protocol.encoding", "Floats"),
+        ("protocol.parameters", "Address"),
+        ("protocol.verdict", "Cohort Verdict"),
+    ],
+)
+def test_what_released_docs_and_examples_import_is_still_there(module, names):
+    assert set(names.split()) <= set(vars(import_module(f"fl_chain.{module}")))

@@ -24,7 +24,7 @@ FIGURE_3: dict[str, tuple[dict[str, Any], float]] = {
     "defended, through the protocol": ({"private": True}, 94.2),
 }
 # Figure 4's fractions of poisoned clients, or of poisoned examples.
-SHARES = (0.1, 0.2, 0.3, 0.4, 0.5)
+FRACTIONS = (0.1, 0.2, 0.3, 0.4, 0.5)
 EDGE_COUNTS = (5, 7, 9, 11)
 
 Play = Callable[..., list[Metrics]]
@@ -37,9 +37,9 @@ def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
     def play(*changes: Mapping[str, Any], curves: bool = False) -> list[Metrics]:
         runs = [SimulationSettings.of(SET_UP, *overrides, change) for change in changes]
         results = run_all(runs, folder, jobs, curves)
-        for figures in results:
-            if figures.error:
-                raise InputError(f"a run failed: {figures.error}")
+        for metrics in results:
+            if metrics.error:
+                raise InputError(f"a run failed: {metrics.error}")
         return results
 
     settings = SimulationSettings.of(SET_UP, *overrides)
@@ -58,16 +58,16 @@ def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
     )
 
 
-def _percent(figures: Metrics) -> float:
-    return 100 * (figures.accuracy or 0)
+def _percent(metrics: Metrics) -> float:
+    return 100 * (metrics.accuracy or 0)
 
 
 def _figure_3(results: list[Metrics], folder: Path) -> str:
     """Charts accuracy by round: clean, poisoned, and defended."""
     named = dict(zip(FIGURE_3, results, strict=True))
     curves = {
-        name: (range(1, len(figures.curve) + 1), [100 * accuracy for accuracy in figures.curve])
-        for name, figures in named.items()
+        name: (range(1, len(metrics.curve) + 1), [100 * accuracy for accuracy in metrics.curve])
+        for name, metrics in named.items()
     }
     line_chart(folder / "figure3.png", "Accuracy by round", "round", "test accuracy, %", curves)
     rows = ([name, f"{_percent(named[name]):.1f}", paper] for name, (_, paper) in FIGURE_3.items())
@@ -77,17 +77,18 @@ def _figure_3(results: list[Metrics], folder: Path) -> str:
 def _figure_4(play: Play, rule: str, folder: Path) -> str:
     """Charts accuracy against the fraction of poisoned clients, and of poisoned examples."""
     changes = {
-        f"{name}, poisoned {what}": [{"rule": name} | vary(fraction) for fraction in SHARES]
+        f"{name}, poisoned {what}": [{"rule": name} | vary(fraction) for fraction in FRACTIONS]
         for what, vary in (("users", _poisoned_users), ("samples", _poisoned_samples))
         for name in ("fedavg", rule)
     }
     results = iter(play(*(change for row in changes.values() for change in row)))
-    curves = {name: (SHARES, [_percent(next(results)) for _ in SHARES]) for name in changes}
-    line_chart(folder / "figure4.png", "Accuracy by poison", "share", "test accuracy, %", curves)
+    curves = {name: (FRACTIONS, [_percent(next(results)) for _ in FRACTIONS]) for name in changes}
+    line_chart(folder / "figure4.png", "Accuracy by poison", "fraction", "test accuracy, %", curves)
     rows = ([name, *(f"{value:.1f}" for value in values)] for name, (_, values) in curves.items())
     return (
-        "Figure 4: accuracy, %, by the share of users who flip every label, or of every user's "
-        "samples that are flipped. f stays as it is.\n\n" + markdown([["run", *SHARES], *rows])
+        "Figure 4: accuracy, %, by the fraction of users who flip every label, or of every "
+        "user's samples that are flipped. f stays as it is.\n\n"
+        + markdown([["run", *FRACTIONS], *rows])
     )
 
 
@@ -121,7 +122,7 @@ def _figures_5_to_7(settings: SimulationSettings, folder: Path) -> str:
         sizes = next(iter(curves.values()))[0]
         rows = ([name, *(f"{s:.3f}" for s in seconds)] for name, (_, seconds) in curves.items())
         parts += [f"Figure {number}.", markdown([[axis, *sizes], *rows])]
-    if "Flower SecAgg+" not in schemes:
+    if timings.FLOWER not in schemes:
         parts.append("To add Flower, set FLOWER_PYTHON to a Python that has flwr 1.42.")
     return "\n\n".join(parts)
 

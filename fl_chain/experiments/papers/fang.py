@@ -55,10 +55,10 @@ def reproduce(overrides: Overrides, folder: Path, jobs: int | None) -> str:
             for r, rule, attack in keys
         ]
         found = {}
-        for key, figures in zip(keys, run_all(runs, folder, jobs), strict=True):
-            if figures.accuracy is None:
-                raise InputError(f"{key[1]} under {key[2]} failed: {figures.error}")
-            found[key] = 1 - figures.accuracy
+        for key, metrics in zip(keys, run_all(runs, folder, jobs), strict=True):
+            if metrics.accuracy is None:
+                raise InputError(f"{key[1]} under {key[2]} failed: {metrics.error}")
+            found[key] = 1 - metrics.accuracy
         return found
 
     settings = SimulationSettings.of(SET_UP, *overrides)

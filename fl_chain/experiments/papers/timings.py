@@ -19,6 +19,7 @@ from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.parameters import default_hostile
 from fl_chain.simulation.federation import LocalFederation
 
+FLOWER = "Flower SecAgg+"
 FLOWER_SCRIPT = Path(__file__).with_name("flower_secagg.py")
 
 
@@ -51,7 +52,7 @@ def other_schemes(sizes: Sequence[int], dimension: int) -> Curves:
             seconds.append(time.perf_counter() - start)
         curves[name] = (sizes, seconds)
     if python := os.environ.get("FLOWER_PYTHON") or (find_spec("flwr") and sys.executable):
-        curves["Flower SecAgg+"] = (sizes, [_flower(python, m, dimension) for m in sizes])
+        curves[FLOWER] = (sizes, [_flower(python, m, dimension) for m in sizes])
     return curves
 
 

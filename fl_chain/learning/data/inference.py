@@ -31,7 +31,7 @@ _SCALED_LIMIT = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class SchemaOptions:
     """The user's settings that guide the inference of a schema.
 
     `scale_arrays` lets the schema rescale the inputs and targets of arrays. It is set for built-in
@@ -47,7 +47,7 @@ class Wishes:
 
 
 def infer_schema(
-    trains: Sequence[Source], tests: Sequence[Source], wishes: Wishes, notes: list[str]
+    trains: Sequence[Source], tests: Sequence[Source], options: SchemaOptions, notes: list[str]
 ) -> Schema:
     """Infers one schema that fits all the sources. Scaling and categories come from the training
     examples alone, and classes from the test examples too. Columns left out are reported in
@@ -63,27 +63,29 @@ def infer_schema(
     arrays = [source.inputs for source in trains if isinstance(source.inputs, np.ndarray)]
     fields: dict[str, Any]
     if tables:
-        if not wishes.label:
+        if not options.label:
             names = ", ".join(tables[0].names[:40])
             raise InputError(f"set data.label to the column of {first.name} to predict: {names}")
-        fields = {"label": wishes.label, "features": _features(tables, wishes, notes)}
+        fields = {"label": options.label, "features": _features(tables, options, notes)}
     elif first.kind == "images":
-        fields = {"shape": common_shape(np.concatenate(arrays).tolist(), wishes.image_size)}
+        fields = {"shape": common_shape(np.concatenate(arrays).tolist(), options.image_size)}
     else:
-        fields = _array_fields(arrays, first.name, wishes)
-    return Schema(**fields, **_label_fields(trains, tests, wishes))
+        fields = _array_fields(arrays, first.name, options)
+    return Schema(**fields, **_label_fields(trains, tests, options))
 
 
-def _features(tables: Sequence[Table], wishes: Wishes, notes: list[str]) -> list[Number | Category]:
+def _features(
+    tables: Sequence[Table], options: SchemaOptions, notes: list[str]
+) -> list[Number | Category]:
     """Makes a feature of each useful column: a number if at least half of its values are numbers,
     else a category. They are sorted by name, so that no site's order of columns matters."""
     names = {key_of(name): name for table in reversed(tables) for name in table.names}
-    for name in (*wishes.ignore, *wishes.categorical):
+    for name in (*options.ignore, *options.categorical):
         if key_of(name) not in names:
             raise InputError(f"no table has the column {name!r}: {nearest(name, names.values())}?")
-    categorical = set(map(key_of, wishes.categorical))
+    categorical = set(map(key_of, options.categorical))
     features: list[Number | Category] = []
-    for key in sorted(names.keys() - set(map(key_of, [*wishes.ignore, wishes.label or ""]))):
+    for key in sorted(names.keys() - set(map(key_of, [*options.ignore, options.label or ""]))):
         name = names[key]
         if key not in categorical and (key == "id" or key.startswith("unnamed:")):
             notes.append(f"left out the column {name!r}, as it only numbers the rows")
@@ -115,11 +117,13 @@ def _category(name: str, tables: Sequence[Table], filled: int, asked_for: bool) 
     return Category(name=name, values=values)
 
 
-def _array_fields(arrays: Sequence[NDArray[Any]], name: str, wishes: Wishes) -> dict[str, Any]:
+def _array_fields(
+    arrays: Sequence[NDArray[Any]], name: str, options: SchemaOptions
+) -> dict[str, Any]:
     """Infers the schema's `shape` for arrays, and its `scaling` if they look unscaled."""
     sample = as_inputs(arrays[0][:1], name)
     fields: dict[str, Any] = {"shape": sample.shape[1:]}
-    if wishes.scale_arrays and all(array.shape[1:] == sample.shape[1:] for array in arrays):
+    if options.scale_arrays and all(array.shape[1:] == sample.shape[1:] for array in arrays):
         rows = np.concatenate([as_inputs(a, name).reshape(len(a), -1) for a in arrays])
         if rows.dtype.kind != "f" or np.abs(rows).max() > _SCALED_LIMIT:
             # All pixels get one scale, so that an image keeps its contrast.
@@ -129,15 +133,17 @@ def _array_fields(arrays: Sequence[NDArray[Any]], name: str, wishes: Wishes) -> 
 
 
 def _label_fields(
-    trains: Sequence[Source], tests: Sequence[Source], wishes: Wishes
+    trains: Sequence[Source], tests: Sequence[Source], options: SchemaOptions
 ) -> dict[str, Any]:
     """Infers the schema's fields for the labels: `classes`, or a regression's `target` or
     `outputs`."""
-    sources, label, labels = [*trains, *tests], wishes.label, trains[0].labels
+    sources, label, labels = [*trains, *tests], options.label, trains[0].labels
     if labels is not None and labels.ndim > 1:
         return {"outputs": int(np.prod(labels.shape[1:]))}
-    if wishes.task == "regression" or (wishes.task == "auto" and _looks_continuous(sources, label)):
-        if labels is not None and not wishes.scale_arrays:
+    if options.task == "regression" or (
+        options.task == "auto" and _looks_continuous(sources, label)
+    ):
+        if labels is not None and not options.scale_arrays:
             return {}
         return {"target": _moments(np.concatenate([label_numbers(s, label) for s in trains]))}
 

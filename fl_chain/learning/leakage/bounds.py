@@ -65,12 +65,12 @@ class Spectrum:
         """Returns the spectrum of the mean of `batch` independent examples."""
         return Spectrum(self.variances / batch, self.counts)
 
-    def thinned(self, share: float) -> "Spectrum":
-        """Returns a spectrum that bounds that of any fixed fraction, `share`, of the coordinates.
+    def thinned(self, fraction: float) -> "Spectrum":
+        """Returns a spectrum that bounds that of any fixed `fraction` of the coordinates.
         Their eigenvalues are no larger than as many of the largest here."""
         order = np.argsort(-self.variances)
         counts = self.counts[order]
-        kept = np.clip(np.ceil(share * self.dimension) - (counts.cumsum() - counts), 0, counts)
+        kept = np.clip(np.ceil(fraction * self.dimension) - (counts.cumsum() - counts), 0, counts)
         return Spectrum(self.variances[order], kept)
 
 

@@ -17,7 +17,7 @@ from fl_chain.learning.leakage.bounds import Spectrum
 _DIRECTIONS = 64
 _STANDARD_ERRORS = 3
 # With fewer examples than this, no estimate from the data alone is safe.
-FEW = 16
+MIN_EXAMPLES = 16
 # No direction's variance counts as less than this fraction of the mean, so each gets some noise.
 _NARROWEST = 0.01
 
@@ -35,7 +35,7 @@ class Covariance:
         """Estimates the covariance of `rows`, which must be in random order. `widest` is the
         variance to assume for a feature where the data says too little."""
         count, dimension = rows.shape
-        if count < FEW:
+        if count < MIN_EXAMPLES:
             pooled = max(
                 float(torch.as_tensor(widest).mean()), float(rows.var(0, correction=0).mean())
             )

@@ -17,13 +17,13 @@ from fl_chain.files import write_durably
 from fl_chain.learning.examples import DatasetExamples, Examples, read_all
 from fl_chain.learning.leakage.accountant import Accountant
 from fl_chain.learning.leakage.channel import Channel
-from fl_chain.learning.leakage.covariance import FEW
+from fl_chain.learning.leakage.covariance import MIN_EXAMPLES
 from fl_chain.learning.sites import DatasetSite
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 
 _FORMAT = 1
-_SAMPLED_UPDATES = 2 * FEW
+_SAMPLED_UPDATES = 2 * MIN_EXAMPLES
 MAX_NOISED_PARAMETERS = 1_000_000
 
 
