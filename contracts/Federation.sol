@@ -5,18 +5,22 @@ import {ECDSA} from "@openzeppelin/contracts/utils/cryptography/ECDSA.sol";
 import {EIP712} from "@openzeppelin/contracts/utils/cryptography/EIP712.sol";
 import {IFederation} from "./IFederation.sol";
 import {Seating, Terms} from "./IRoster.sol";
-import {Cohort, IRule, Verdict} from "./IRule.sol";
+import {IRule} from "./IRule.sol";
+import {Interpolator} from "./Interpolator.sol";
 import {Roster} from "./Roster.sol";
+import {Lineup, Weigher, Weighing} from "./Weigher.sol";
 import {Bitmap} from "./libraries/Bitmap.sol";
-import {CrowdFloor} from "./libraries/CrowdFloor.sol";
+import {Countdown} from "./libraries/Countdown.sol";
 import {Field} from "./libraries/Field.sol";
-import {Lagrange} from "./libraries/Lagrange.sol";
 import {Measurements} from "./libraries/Measurements.sol";
+import {RawBytes} from "./libraries/RawBytes.sol";
 import {Seats} from "./libraries/Seats.sol";
 
-/// @notice The rounds of one federation: records signed manifests, reconstructs the distances
-/// between updates from edges' shares, has a rule weigh them, and commits each model's hash.
-/// @dev Safety assumes that at most e edges lie. Liveness also assumes that at most e lie or
+/// @notice Runs the rounds of one federation. `IFederation` describes each function.
+/// @dev This contract holds all of the rounds' state and emits all of their events. The bulky
+/// arithmetic is in `Interpolator` and `Weigher`, which it creates and only ever static-calls.
+///
+/// Safety assumes that at most e edges lie. Liveness also assumes that at most e lie or
 /// vanish, that the honest clients take part, that the rule does not revert, and that an honest
 /// message or transaction arrives within the relay time.
 contract Federation is IFederation, EIP712 {
@@ -24,20 +28,26 @@ contract Federation is IFederation, EIP712 {
     using Bitmap for uint128;
     using Bitmap for uint64;
     using Bitmap for uint8;
+    using Countdown for uint128[3];
+    using RawBytes for address;
     using Seats for address;
 
+    string private constant DOMAIN_NAME = "fl-chain";
+    string private constant DOMAIN_VERSION = "1";
     bytes32 private constant MANIFEST_TYPE =
         keccak256("Manifest(uint256 round,address client,uint256 norm,bytes32 manifestHash)");
-    /// @dev The shares in one transaction; geth's pool drops transactions above 128 KiB.
+    /// @dev The most bytes of shares in one transaction. geth's pool drops those above 128 KiB.
     uint256 private constant SHARE_BYTES = 128_000;
-    /// @dev A bit above every client's.
-    uint128 private constant FILLER = 1 << 127;
     bytes32 private constant UNSET = bytes32(uint256(1));
 
     Roster public immutable ROSTER;
     /// @notice Posts are hashed, resolved and challenged in chunks of this many bytes.
     uint256 public immutable CHUNK_BYTES;
-    uint256 private immutable COLLUDING;
+    address public immutable INTERPOLATOR;
+    address public immutable WEIGHER;
+    /// @dev t + e + 1, the attestations that put a client in the cohort. The limit on seeds keeps
+    /// it below 8.
+    uint256 private immutable QUORUM;
     uint256 private immutable FAULTY;
     uint256 private immutable MAX_NORM;
     IRule private immutable RULE;
@@ -47,53 +57,64 @@ contract Federation is IFederation, EIP712 {
     /// @notice The first model's length, so that no party need download more to check a hash.
     uint256 public modelBytes;
 
-    // These six share a slot, which nearly every call reads.
+    // The current round's number and seating. These seven share a slot, which most calls read.
     uint32 private _number;
     uint32 private _commits;
     address private _seats;
     uint8 private _clientCount;
     uint8 private _edgeCount;
     uint8 private _minClients;
-    Terms private _terms;
+    uint8 private _hostile;
+    // The current round's deadlines, as in `Terms`.
+    uint32 private _uploadSeconds;
+    uint32 private _relaySeconds;
+    uint32 private _resolveSeconds;
 
     mapping(uint256 round => Round) private _rounds;
     mapping(uint256 round => mapping(uint256 edge => mapping(uint256 chunk => bytes32))) private
         _postHashes;
     mapping(uint256 round => mapping(bytes32 model => uint256)) private _votes;
 
-    // Scratch of the current round. It is never zero, from deployment on: overwriting a slot costs
-    // a quarter of filling an empty one.
+    // Each round overwrites these. They are never zero, from deployment on, as overwriting a slot
+    // costs a quarter of filling an empty one.
     bytes32 private _records = UNSET;
     bytes32 private _weightsHash = UNSET;
-    /// @dev Entry k is the set of clients with more than k attestations, and `FILLER`.
-    uint128[8] private _attestations;
+    uint128[3] private _attestationsLacking;
     mapping(uint256 chunk => bytes32) private _chunkHashes;
 
     /// @dev The hash of the state that the rule paused with, or zero.
     bytes32 private _ruleState;
 
-    constructor(Roster roster) EIP712("fl-chain", "1") {
+    /// @dev Never raised. It belongs to OpenZeppelin's `eip712Domain`, which is replaced below, and
+    /// keeps the ABI equal to that of federations deployed with theirs.
+    error InvalidShortString();
+
+    constructor(Roster roster) EIP712(DOMAIN_NAME, DOMAIN_VERSION) {
         ROSTER = roster;
-        (COLLUDING, FAULTY, MAX_NORM, RULE) = roster.charter();
-        CHUNK_BYTES = (SHARE_BYTES / (2 * COLLUDING + 1) / 32) * 32;
+        uint256 colluding;
+        (colluding, FAULTY, MAX_NORM, RULE) = roster.charter();
+        QUORUM = colluding + FAULTY + 1;
+        CHUNK_BYTES = (SHARE_BYTES / (2 * colluding + 1) / 32) * 32;
+        INTERPOLATOR = address(new Interpolator(colluding, FAULTY));
+        WEIGHER = address(new Weigher());
         _adopt(roster.getSeating(0));
         _chunkHashes[0] = UNSET;
-        _clearAttestations();
+        _attestationsLacking.reset(QUORUM);
     }
 
     /// @notice Commits the first model. From then on only the edges' votes change it.
     function publishModel(bytes32 firstModel, uint256 length) external {
-        if (msg.sender != ROSTER.owner()) revert NotTheOwner(msg.sender);
+        if (msg.sender != _owner()) revert NotTheOwner(msg.sender);
         if (modelHash != 0) revert ModelAlreadyPublished(modelHash);
-        if (firstModel == 0) revert NoModel();
-        (modelHash, modelBytes) = (firstModel, length);
-        emit ModelCommitted(0, firstModel);
+        _checkModel(firstModel);
+        modelBytes = length;
+        _commit(0, firstModel);
     }
 
     /// @notice The owner, or any edge of the next round, starts it.
     /// @dev A draw depends on the committed model, which no party controls after the first.
     function openRound() external {
-        if (modelHash == 0) revert NoModel();
+        _checkModel(modelHash);
         Phase current = phase();
         if (current != Phase.Idle && current < Phase.Committed) {
             revert RoundInProgress(_number, current);
@@ -103,7 +124,7 @@ contract Federation is IFederation, EIP712 {
             ROSTER.seat(keccak256(abi.encode(modelHash, number)));
         if (_commits >= seating.terms.models) revert Stopped(_commits);
         if (seating.seats != _seats) _adopt(seating);
-        if (_edgeOf(msg.sender) == _edgeCount && msg.sender != ROSTER.owner()) {
+        if (_edgeOf(msg.sender) == _edgeCount && msg.sender != _owner()) {
             revert NotAnEdge(msg.sender);
         }
 
@@ -112,9 +133,9 @@ contract Federation is IFederation, EIP712 {
         round.openedAt = uint40(block.timestamp);
         round.openedBlock = uint40(block.number);
         _records = _noRecords();
-        _clearAttestations();
+        _attestationsLacking.reset(QUORUM);
         delete _ruleState;
-        emit RoundOpened(number, modelHash, block.timestamp + _terms.uploadSeconds);
+        emit RoundOpened(number, modelHash, block.timestamp + _uploadSeconds);
     }
 
     /// @notice Anyone records one manifest for each client. Edges race to do so, so an entry that
@@ -146,14 +167,11 @@ contract Federation is IFederation, EIP712 {
         if (uploads & ~round.recorded != 0) revert NotRecorded(uploads & ~round.recorded);
         round.attested = _once(round.attested, edge);
 
-        for (uint256 k = COLLUDING + FAULTY; k > 0; --k) {
-            _attestations[k] |= _attestations[k - 1] & uploads;
-        }
-        _attestations[0] |= uploads;
+        _attestationsLacking.step(QUORUM, uploads);
         emit UploadsAttested(number, edge, uploads);
-
-        bool complete = _attestations[COLLUDING + FAULTY] == round.recorded | FILLER;
-        if (complete || round.attested == _edgeCount.everyone()) _seal(round);
+        if (_cohortSoFar() == round.recorded || round.attested == _edgeCount.everyone()) {
+            _seal(round);
+        }
     }
 
     /// @notice An edge posts its shares of the cohort's measurements.
@@ -161,7 +179,7 @@ contract Federation is IFederation, EIP712 {
         Round storage round = _during(number, Phase.Resolving);
         uint256 edge = _callingEdge();
         _match(seal, _sealOf(round));
-        _checkLength(round, shares);
+        _checkLength(shares, round.cohort.count());
         if (!Field.isCanonical(shares)) revert WordOutsideField();
         round.posted = _once(round.posted, edge);
 
@@ -175,9 +193,10 @@ contract Federation is IFederation, EIP712 {
     function resolve(uint256 number, Agreement calldata agreed) external {
         Round storage round = _during(number, Phase.Resolving);
         if (round.resolved.has(agreed.chunk)) revert ChunkAlreadyResolved(agreed.chunk);
-        _checkAgreement(number, agreed);
 
-        bytes memory values = Lagrange.secrets(agreed.edges, agreed.shares);
+        bytes32[] memory posted = _hashesOfPosts(number, agreed.chunk);
+        bytes memory values =
+            INTERPOLATOR.read(abi.encodeCall(Interpolator.reconstruct, (agreed, posted)));
         _chunkHashes[agreed.chunk] = keccak256(values);
         round.resolved |= uint8(1 << agreed.chunk);
         if (round.resolved == _chunks(Measurements.size(round.cohort.count())).everyone()) {
@@ -189,10 +208,12 @@ contract Federation is IFederation, EIP712 {
     /// @notice Anyone names an edge whose post, in this round or an earlier one, is off the
     /// polynomial that the agreeing posts fix.
     function challenge(uint256 number, Agreement calldata agreed, uint256 edge) external {
-        _checkAgreement(number, agreed);
-        if (_fits(number, agreed, edge)) revert SharesAgree(edge);
-        _rounds[number].named = _once(_rounds[number].named, edge);
-        address account = ROSTER.getSeating(_rounds[number].seating).seats.edgeAccount(edge);
+        bytes32[] memory posted = _hashesOfPosts(number, agreed.chunk);
+        if (Interpolator(INTERPOLATOR).fits(agreed, posted, edge)) revert SharesAgree(edge);
+
+        Round storage round = _rounds[number];
+        round.named = _once(round.named, edge);
+        address account = _seating(round.seating).seats.edgeAccount(edge);
         emit EdgeNamed(number, edge, account, "posted wrong distance shares");
     }
 
@@ -206,20 +227,21 @@ contract Federation is IFederation, EIP712 {
         bytes calldata state
     ) external {
         Round storage round = _during(number, Phase.Filtering);
-        _checkLength(round, measurements);
+        _checkLength(measurements, round.cohort.count());
         for (uint256 chunk = 0; chunk < _chunks(measurements.length); ++chunk) {
             _match(_chunkHash(measurements, chunk), _chunkHashes[chunk]);
         }
         _match(state.length == 0 ? bytes32(0) : keccak256(state), _ruleState);
 
-        (uint256[] memory clients, Cohort memory cohort) =
-            _screen(round.cohort.members(), _norms(records), measurements, state.length == 0);
-        if (clients.length < _minClients) return _abort("too few clients passed their proofs");
+        uint256[] memory norms = _norms(records);
+        Lineup memory lineup = _screen(round.cohort, measurements, state.length == 0);
+        uint256 accepted = lineup.accepted.count();
+        if (accepted < _minClients) return _abort("too few clients passed their proofs");
 
-        (bytes memory nextState, Verdict memory verdict) = RULE.judge(cohort, state);
-        if (nextState.length == 0) return _fixWeights(round, clients, verdict);
-        _ruleState = keccak256(nextState);
-        emit FilterPaused(number, nextState);
+        Weighing memory weighing = _weigh(lineup, norms, measurements, state);
+        if (weighing.nextState.length == 0) return _fixWeights(round, accepted, weighing);
+        _ruleState = keccak256(weighing.nextState);
+        emit FilterPaused(number, weighing.nextState);
     }
 
     /// @notice An edge votes for the model that it got from the opened sum. Of e + 1 equal votes
@@ -228,15 +250,14 @@ contract Federation is IFederation, EIP712 {
         Round storage round = _during(number, Phase.Opening);
         uint256 edge = _callingEdge();
         _match(weightsHash, _weightsHash);
-        if (nextModel == 0) revert NoModel();
-        round.voted = _once(round.voted, edge);
+        _checkModel(nextModel);
+        _useVote(round, edge);
         emit ModelVoted(number, edge, nextModel);
 
         if (++_votes[number][nextModel] <= FAULTY) return;
         round.stage = Phase.Committed;
-        modelHash = nextModel;
         ++_commits;
-        emit ModelCommitted(number, nextModel);
+        _commit(number, nextModel);
     }
 
     /// @notice An edge says that it opened the sum of other weights, which a reorganisation has
@@ -245,7 +266,7 @@ contract Federation is IFederation, EIP712 {
         Round storage round = _during(number, Phase.Opening);
         uint256 edge = _callingEdge();
         if (openedWeights == _weightsHash) revert NotStale();
-        round.voted = _once(round.voted, edge);
+        _useVote(round, edge);
         emit StaleOpeningReported(number, edge, openedWeights);
 
         if (++round.staleReports > FAULTY) {
@@ -259,9 +280,9 @@ contract Federation is IFederation, EIP712 {
         Phase current = phase();
         Round storage round = _during(number, current);
         if (current == Phase.Attesting) {
-            if (block.timestamp > _recordBy(round) + _terms.relaySeconds) return _seal(round);
+            if (block.timestamp > _recordBy(round) + _relaySeconds) return _seal(round);
         } else if (current == Phase.Resolving || current == Phase.Filtering) {
-            if (block.timestamp > uint256(round.sealedAt) + _terms.resolveSeconds) {
+            if (block.timestamp > uint256(round.sealedAt) + _resolveSeconds) {
                 return _abort("no weights were fixed before the deadline");
             }
         }
@@ -281,14 +302,14 @@ contract Federation is IFederation, EIP712 {
             records: _records,
             seal: round.sealedAt == 0 ? bytes32(0) : _sealOf(round),
             weightsHash: round.weighed ? _weightsHash : bytes32(0),
-            seats: keccak256(abi.encode(_seats.codehash, _terms)),
+            seats: keccak256(abi.encode(_seats.codehash, _seating(round.seating).terms)),
             nextSeating: nextSeating,
-            models: ROSTER.getSeating(nextSeating).terms.models,
-            round: round
+            models: _seating(nextSeating).terms.models,
+            round: getRound(_number)
         });
     }
 
-    function getRound(uint256 number) external view returns (Round memory) {
+    function getRound(uint256 number) public view returns (Round memory) {
         return _rounds[number];
     }
 
@@ -308,9 +329,7 @@ contract Federation is IFederation, EIP712 {
         pure
         returns (uint256 squaredNorm, bool proofHolds, uint256[] memory squaredDistances)
     {
-        if (values.length != Measurements.size(count)) {
-            revert WrongLength(values.length, Measurements.size(count));
-        }
+        _checkLength(values, count);
         squaredNorm = Measurements.squaredNorm(values, position);
         proofHolds = Measurements.proofHolds(values, position);
         squaredDistances = new uint256[](count);
@@ -326,27 +345,36 @@ contract Federation is IFederation, EIP712 {
         return over ? Phase.Attesting : Phase.Recording;
     }
 
+    /// @dev Gives what OpenZeppelin's version does, in 400 fewer bytes, as the strings are fixed.
+    function eip712Domain()
+        public
+        view
+        override
+        returns (
+            bytes1 fields,
+            string memory name,
+            string memory version,
+            uint256 chainId,
+            address verifyingContract,
+            bytes32 salt,
+            uint256[] memory extensions
+        )
+    {
+        return (hex"0f", DOMAIN_NAME, DOMAIN_VERSION, block.chainid, address(this), 0, extensions);
+    }
+
+    /// @dev Makes `seating` the current round's.
     function _adopt(Seating memory seating) private {
+        Terms memory terms = seating.terms;
         (_seats, _clientCount, _edgeCount) = (seating.seats, seating.clients, seating.edges);
-        (_minClients, _terms) = (seating.minClients, seating.terms);
+        (_minClients, _hostile) = (seating.minClients, terms.hostile);
+        (_uploadSeconds, _relaySeconds) = (terms.uploadSeconds, terms.relaySeconds);
+        _resolveSeconds = terms.resolveSeconds;
     }
 
-    /// @dev Adds to a client's record, and gives its account.
-    function _note(uint256 client, bool rejected) private returns (address) {
-        uint256 seat = _seatOf(client);
-        ROSTER.note(Seats.idIn(seat), rejected);
-        return Seats.accountIn(seat);
-    }
-
-    /// @dev The limit on seeds keeps t + e below 7.
-    function _clearAttestations() private {
-        for (uint256 k = 0; k <= COLLUDING + FAULTY; ++k) {
-            _attestations[k] = FILLER;
-        }
-    }
-
+    /// @dev Fixes the cohort. Aborts the round if it is too small.
     function _seal(Round storage round) private {
-        round.cohort = _attestations[COLLUDING + FAULTY] ^ FILLER;
+        round.cohort = _cohortSoFar();
         round.sealedAt = uint40(block.timestamp);
         round.stage = Phase.Resolving;
         uint256[] memory cohort = round.cohort.members();
@@ -354,7 +382,103 @@ contract Federation is IFederation, EIP712 {
         if (cohort.length < _minClients) _abort("too few clients took part");
     }
 
-    /// @dev Each client's declared norm, if these are the round's records.
+    /// @dev Rejects the clients whose proof or length is wrong, and says who is left.
+    /// @param announce Whether to log and count the rejections. A resumed filter has done so.
+    function _screen(uint256 cohort, bytes calldata measurements, bool announce)
+        private
+        returns (Lineup memory lineup)
+    {
+        (lineup.seats, lineup.clients, lineup.edges) = (_seats, _clientCount, _edgeCount);
+        (lineup.hostile, lineup.cohort, lineup.accepted) = (_hostile, cohort, cohort);
+        uint256[] memory seats = cohort.members();
+        for (uint256 position = 0; position < seats.length; ++position) {
+            string memory fault = Measurements.fault(measurements, position);
+            if (bytes(fault).length == 0) continue;
+            uint256 seat = seats[position];
+            lineup.accepted ^= 1 << seat;
+            if (announce) emit ClientRejected(_number, seat, _note(seat, true), fault);
+        }
+    }
+
+    /// @dev Logs the flags and fixes the weights. Aborts the round if they miss the crowd floor.
+    function _fixWeights(Round storage round, uint256 accepted, Weighing memory weighing) private {
+        uint256 number = _number;
+        for (uint256 i = 0; i < weighing.flagged.length; ++i) {
+            uint256 seat = weighing.flagged[i];
+            emit ClientFlagged(number, seat, _note(seat, false), weighing.scores[i]);
+        }
+        if (!weighing.floorMet) return _abort("too few clients have weight to hide one another");
+
+        uint256 hostile = _hostile;
+        if (accepted < 2 * hostile + 4 || hostile == 0) {
+            emit FilteringWeakened(number, hostile == 0 ? "off" : "degraded", accepted);
+        }
+        bytes32 hash = keccak256(abi.encode(_sealOf(round), weighing.weights, weighing.step));
+        (round.stage, round.weighed, _weightsHash) = (Phase.Opening, true, hash);
+        emit WeightsFixed(number, hash, weighing.weights, weighing.step, weighing.capped);
+    }
+
+    /// @dev Counts a rejection or a flag in the roster, and gives the client's account.
+    function _note(uint256 seat, bool rejected) private returns (address) {
+        uint256 client = _clientIn(seat);
+        ROSTER.note(Seats.idIn(client), rejected);
+        return Seats.accountIn(client);
+    }
+
+    /// @dev Spends an edge's one vote or report of the round.
+    function _useVote(Round storage round, uint256 edge) private {
+        round.voted = _once(round.voted, edge);
+    }
+
+    function _commit(uint256 number, bytes32 model) private {
+        modelHash = model;
+        emit ModelCommitted(number, model);
+    }
+
+    function _abort(string memory reason) private {
+        _rounds[_number].stage = Phase.Aborted;
+        emit RoundAborted(_number, reason);
+    }
+
+    /// @dev Says why a manifest cannot be recorded; empty if it can.
+    function _fault(uint256 number, SignedManifest calldata entry, uint256 recorded)
+        private
+        view
+        returns (string memory)
+    {
+        if (entry.client >= _clientCount) return "unknown client";
+        if (recorded.has(entry.client)) return "already recorded";
+        if (entry.norm == 0 || entry.norm >= MAX_NORM) return "norm out of range";
+        address account = Seats.accountIn(_clientIn(entry.client));
+        bytes32 signed =
+            keccak256(abi.encode(MANIFEST_TYPE, number, account, entry.norm, entry.manifestHash));
+        (address signer,,) = ECDSA.tryRecover(_hashTypedDataV4(signed), entry.r, entry.vs);
+        return signer == account ? "" : "bad signature";
+    }
+
+    /// @dev The seats that have enough attestations.
+    function _cohortSoFar() private view returns (uint128) {
+        return _attestationsLacking.finished(QUORUM);
+    }
+
+    /// @dev The hash of one chunk of each edge's post, up to the last edge that posted. It is zero
+    /// for an edge that did not.
+    function _hashesOfPosts(uint256 number, uint256 chunk)
+        private
+        view
+        returns (bytes32[] memory hashes)
+    {
+        uint256 count = 0;
+        unchecked {
+            for (uint256 edges = _rounds[number].posted; edges != 0; edges >>= 1) ++count;
+        }
+        hashes = new bytes32[](count);
+        for (uint256 edge = 0; edge < count; ++edge) {
+            hashes[edge] = _postHashes[number][edge][chunk];
+        }
+    }
+
+    /// @dev Gives the declared norms, by seat. Reverts unless these are the round's records.
     function _norms(Record[] calldata records) private view returns (uint256[] memory norms) {
         norms = new uint256[](_clientCount);
         bytes32 chained = _noRecords();
@@ -366,129 +490,32 @@ contract Federation is IFederation, EIP712 {
         _match(chained, _records);
     }
 
-    /// @dev Drops the clients whose proof or norm is wrong, and all their entries.
-    function _screen(
-        uint256[] memory sealedIn,
+    /// @dev Calls the rule, and applies the crowd floor. A rule's revert is passed on as it is.
+    function _weigh(
+        Lineup memory lineup,
         uint256[] memory norms,
-        bytes calldata values,
-        bool announce
-    ) private returns (uint256[] memory clients, Cohort memory cohort) {
-        uint256 accepted = 0;
-        for (uint256 i = 0; i < sealedIn.length; ++i) {
-            string memory fault = Measurements.fault(values, i);
-            if (bytes(fault).length == 0) {
-                accepted |= 1 << i;
-            } else if (announce) {
-                emit ClientRejected(_number, sealedIn[i], _note(sealedIn[i], true), fault);
-            }
-        }
-        clients = accepted.members();
-        cohort.hostile = _terms.hostile;
-        cohort.measurements = Measurements.keep(values, clients);
-        cohort.norms = new uint256[](clients.length);
-        cohort.sizes = new uint256[](clients.length);
-        (address seats, uint256 edges) = (_seats, _edgeCount);
-        for (uint256 i = 0; i < clients.length; ++i) {
-            uint256 client = sealedIn[clients[i]];
-            clients[i] = client;
-            cohort.norms[i] = norms[client];
-            cohort.sizes[i] = Seats.sizeIn(seats.clientSeat(edges, client));
-        }
+        bytes calldata measurements,
+        bytes calldata state
+    ) private view returns (Weighing memory) {
+        bytes memory judge =
+            WEIGHER.read(abi.encodeCall(Weigher.encodeJudge, (lineup, norms, measurements, state)));
+        return Weigher(WEIGHER).weigh(lineup, address(RULE).read(judge));
     }
 
-    function _fixWeights(Round storage round, uint256[] memory clients, Verdict memory verdict)
-        private
-    {
-        if (verdict.weights.length != clients.length || verdict.step >> 96 != 0) {
-            revert BadVerdict();
-        }
-        for (uint256 i = 0; i < verdict.flags.length; ++i) {
-            uint256 client = clients[verdict.flags[i].position];
-            emit ClientFlagged(_number, client, _note(client, false), verdict.flags[i].score);
-        }
-        uint256[] memory weights = new uint256[](_clientCount);
-        for (uint256 i = 0; i < clients.length; ++i) {
-            if (verdict.weights[i] >> 192 != 0) revert BadVerdict();
-            weights[clients[i]] = verdict.weights[i];
-        }
-        uint256 hostile = _terms.hostile;
-        (bool met, bool capped) = CrowdFloor.enforce(weights, hostile);
-        if (!met) return _abort("too few clients have weight to hide one another");
-
-        if (clients.length < 2 * hostile + 4 || hostile == 0) {
-            emit FilteringWeakened(_number, hostile == 0 ? "off" : "degraded", clients.length);
-        }
-        _weightsHash = keccak256(abi.encode(_sealOf(round), weights, verdict.step));
-        (round.stage, round.weighed) = (Phase.Opening, true);
-        emit WeightsFixed(_number, _weightsHash, weights, verdict.step, capped);
+    function _owner() private view returns (address) {
+        return ROSTER.owner();
     }
 
-    function _abort(string memory reason) private {
-        _rounds[_number].stage = Phase.Aborted;
-        emit RoundAborted(_number, reason);
+    function _seating(uint256 index) private view returns (Seating memory) {
+        return ROSTER.getSeating(index);
     }
 
-    /// @dev Why a manifest cannot be recorded; empty if it can.
-    function _fault(uint256 number, SignedManifest calldata entry, uint256 recorded)
-        private
-        view
-        returns (string memory)
-    {
-        if (entry.client >= _clientCount) return "unknown client";
-        if (recorded.has(entry.client)) return "already recorded";
-        if (entry.norm == 0 || entry.norm >= MAX_NORM) return "norm out of range";
-        address account = Seats.accountIn(_seatOf(entry.client));
-        bytes32 signed =
-            keccak256(abi.encode(MANIFEST_TYPE, number, account, entry.norm, entry.manifestHash));
-        (address signer,,) = ECDSA.tryRecover(_hashTypedDataV4(signed), entry.r, entry.vs);
-        return signer == account ? "" : "bad signature";
+    /// @dev The client in `seat`, as `Seats` packs it.
+    function _clientIn(uint256 seat) private view returns (uint256) {
+        return _seats.clientWord(_edgeCount, seat);
     }
 
-    /// @dev At most e of the 2t + 1 + e agreeing posts are wrong, so 2t + 1 honest ones lie on the
-    /// polynomial, and fix it.
-    function _checkAgreement(uint256 number, Agreement calldata agreed) private view {
-        uint256 basis = 2 * COLLUDING + 1;
-        if (
-            agreed.edges.length != basis || agreed.shares.length != basis
-                || agreed.witnesses.length != FAULTY
-        ) revert WrongEdgeCount(agreed.edges.length, agreed.witnesses.length);
-
-        uint256 seen = 0;
-        for (uint256 i = 0; i < basis + FAULTY; ++i) {
-            uint256 edge = i < basis ? agreed.edges[i] : agreed.witnesses[i - basis];
-            if (seen.has(edge)) revert RepeatedEdge(edge);
-            seen |= 1 << edge;
-            if (i < basis) {
-                _match(keccak256(agreed.shares[i]), _postHash(number, edge, agreed.chunk));
-            } else if (!_fits(number, agreed, edge)) {
-                revert SharesDisagree(edge);
-            }
-        }
-    }
-
-    function _fits(uint256 number, Agreement calldata agreed, uint256 edge)
-        private
-        view
-        returns (bool)
-    {
-        bytes32 posted = _postHash(number, edge, agreed.chunk);
-        return keccak256(Lagrange.sharesOf(agreed.edges, agreed.shares, edge)) == posted;
-    }
-
-    function _postHash(uint256 number, uint256 edge, uint256 chunk)
-        private
-        view
-        returns (bytes32 posted)
-    {
-        posted = _postHashes[number][edge][chunk];
-        if (posted == 0) revert NotPosted(edge);
-    }
-
-    function _seatOf(uint256 client) private view returns (uint256) {
-        return _seats.clientSeat(_edgeCount, client);
-    }
-
-    /// @dev The count of edges, for an account that is none of them.
+    /// @dev Gives an edge's index in this round, or the count of edges if `account` is none.
     function _edgeOf(address account) private view returns (uint256 edge) {
         (address seats, uint256 count) = (_seats, _edgeCount);
         unchecked {
@@ -501,17 +528,15 @@ contract Federation is IFederation, EIP712 {
         if (edge == _edgeCount) revert NotAnEdge(msg.sender);
     }
 
+    /// @dev Gives the current round. Reverts unless it has this number and is in this phase.
     function _during(uint256 number, Phase needed) private view returns (Round storage) {
         if (number != _number) revert WrongRound(number, _number);
-        if (phase() != needed) revert WrongPhase(phase(), needed);
+        Phase current = phase();
+        if (current != needed) revert WrongPhase(current, needed);
         return _rounds[number];
     }
 
-    function _checkLength(Round storage round, bytes calldata values) private view {
-        uint256 expected = Measurements.size(round.cohort.count());
-        if (values.length != expected) revert WrongLength(values.length, expected);
-    }
-
+    /// @dev Where the running hash of this round's records starts.
     function _noRecords() private view returns (bytes32) {
         return keccak256(abi.encode(_domainSeparatorV4(), _number, modelHash));
     }
@@ -520,27 +545,42 @@ contract Federation is IFederation, EIP712 {
         return keccak256(abi.encode(_records, round.cohort));
     }
 
+    /// @dev The deadline for recording.
     function _recordBy(Round storage round) private view returns (uint256) {
-        return uint256(round.openedAt) + _terms.uploadSeconds + _terms.relaySeconds;
+        return uint256(round.openedAt) + _uploadSeconds + _relaySeconds;
     }
 
+    /// @dev How many chunks `length` bytes take.
     function _chunks(uint256 length) private view returns (uint256) {
         return (length + CHUNK_BYTES - 1) / CHUNK_BYTES;
     }
 
     function _chunkHash(bytes calldata values, uint256 chunk) private view returns (bytes32) {
-        bytes calldata rest = values[chunk * CHUNK_BYTES:];
-        return keccak256(rest.length > CHUNK_BYTES ? rest[:CHUNK_BYTES] : rest);
+        uint256 size = CHUNK_BYTES;
+        bytes calldata rest = values[chunk * size:];
+        return keccak256(rest.length > size ? rest[:size] : rest);
     }
 
-    function _chain(bytes32 records, uint256 client, uint256 norm, bytes32 manifestHash)
+    /// @dev Reverts unless `values` has a row for each of `clients`.
+    function _checkLength(bytes calldata values, uint256 clients) private pure {
+        uint256 expected = Measurements.size(clients);
+        if (values.length != expected) revert WrongLength(values.length, expected);
+    }
+
+    function _checkModel(bytes32 model) private pure {
+        if (model == 0) revert NoModel();
+    }
+
+    /// @dev Adds one record to the running hash.
+    function _chain(bytes32 records, uint256 seat, uint256 norm, bytes32 manifestHash)
         private
         pure
         returns (bytes32)
     {
-        return keccak256(abi.encode(records, client, norm, manifestHash));
+        return keccak256(abi.encode(records, seat, norm, manifestHash));
     }
 
+    /// @dev Adds `edge` to a set. Reverts if it is there already.
     function _once(uint64 edges, uint256 edge) private pure returns (uint64) {
         if (edges.has(edge)) revert AlreadyDone(edge);
         return edges | uint64(1 << edge);

@@ -96,7 +96,7 @@ contract Roster is IRoster, Ownable2Step {
         }
         clients = new Client[](seats.length() - 2 * edges.length);
         for (uint256 i = 0; i < clients.length; ++i) {
-            uint256 word = seats.clientSeat(edges.length, i);
+            uint256 word = seats.clientWord(edges.length, i);
             clients[i] = Client(Seats.idIn(word), Seats.accountIn(word), Seats.sizeIn(word));
         }
     }

@@ -9,13 +9,16 @@ import yaml
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = ROOT / "fl_chain" / "chain" / "artifacts"
+DEPLOYED = ("Federation", "Roster", "Watermarks")
+# Federation's constructor creates these, so explorers need their metadata and nobody their code.
+CREATED = ("Interpolator", "Weigher")
 
 
 def compile_artifacts() -> dict[str, str]:
-    """The text of each deployable contract's artifact, by file name."""
+    """The text of each file that the package ships, by its name."""
     compiler = yaml.safe_load((ROOT / "brownie-config.yaml").read_text())["compiler"]
     solc = compiler["solc"]
-    paths = [ROOT / f"contracts/{name}.sol" for name in ("Federation", "Roster", "Watermarks")]
+    paths = [ROOT / f"contracts/{name}.sol" for name in DEPLOYED + CREATED]
     paths += sorted(ROOT.glob("contracts/rules/*.sol"))
     sources = {path.relative_to(ROOT).as_posix(): path for path in paths}
     request = {
@@ -36,7 +39,8 @@ def compile_artifacts() -> dict[str, str]:
     for name, path in sources.items():
         contract = output["contracts"][name][path.stem]
         artifact = {"abi": contract["abi"], "bytecode": contract["evm"]["bytecode"]["object"]}
-        artifacts[f"{path.stem}.json"] = json.dumps(artifact, indent=1) + "\n"
+        if path.stem not in CREATED:
+            artifacts[f"{path.stem}.json"] = json.dumps(artifact, indent=1) + "\n"
         artifacts[f"{path.stem}.metadata.json"] = contract["metadata"]
         used.update(json.loads(contract["metadata"])["sources"])
     # Explorers want the sources; OpenZeppelin's come from npm when they are asked for.

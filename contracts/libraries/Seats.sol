@@ -36,13 +36,14 @@ library Seats {
         }
     }
 
-    function clientSeat(address seats, uint256 edges, uint256 client)
+    /// @notice The id, size and account of the client in `seat`, in a seating with `edges` edges.
+    function clientWord(address seats, uint256 edges, uint256 seat)
         internal
         view
         returns (uint256)
     {
         unchecked {
-            return wordAt(seats, 2 * edges + client);
+            return wordAt(seats, 2 * edges + seat);
         }
     }
 

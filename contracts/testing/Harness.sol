@@ -1,14 +1,44 @@
 // SPDX-License-Identifier: MIT
 pragma solidity ^0.8.24;
 
+import {Countdown} from "../libraries/Countdown.sol";
 import {CrowdFloor} from "../libraries/CrowdFloor.sol";
 import {Field} from "../libraries/Field.sol";
 import {Ranks} from "../libraries/Ranks.sol";
 import {Lagrange} from "../libraries/Lagrange.sol";
 import {Measurements} from "../libraries/Measurements.sol";
+import {RawBytes} from "../libraries/RawBytes.sol";
 
 /// @notice Opens the libraries to tests.
 contract Harness {
+    uint128[3] private _digits;
+
+    /// @dev Gives the seats that have finished after each of `steps`.
+    function countDown(uint256 start, uint128[] calldata steps)
+        external
+        returns (uint128[] memory finished)
+    {
+        finished = new uint128[](steps.length);
+        Countdown.reset(_digits, start);
+        for (uint256 i = 0; i < steps.length; ++i) {
+            Countdown.step(_digits, start, steps[i]);
+            finished[i] = Countdown.finished(_digits, start);
+        }
+    }
+
+    /// @dev Reads twice, so that a second answer would spoil a first that was not allocated.
+    function read(address target, bytes calldata first, bytes calldata second)
+        external
+        view
+        returns (bytes memory, bytes memory)
+    {
+        return (RawBytes.read(target, first), RawBytes.read(target, second));
+    }
+
+    function reply(bytes calldata answer) external pure {
+        RawBytes.reply(answer);
+    }
+
     function secrets(uint8[] calldata edges, bytes[] calldata shares)
         external
         view

@@ -5,6 +5,15 @@ pragma solidity ^0.8.24;
 contract Plain {
     uint256 private constant P = 2 ** 61 - 1;
 
+    function read(address target, bytes calldata first, bytes calldata second)
+        external
+        view
+        returns (bytes memory firstAnswer, bytes memory secondAnswer)
+    {
+        (, firstAnswer) = target.staticcall(first);
+        (, secondAnswer) = target.staticcall(second);
+    }
+
     function isCanonical(bytes calldata words, bytes calldata) external pure returns (bool) {
         for (uint256 i = 0; i < words.length / 8; ++i) {
             if (_word(words, i) >= P) return false;

@@ -112,3 +112,21 @@ def test_the_crowd_floor_equals_its_twin_and_a_search_for_the_greatest_cap(harne
 def test_selection_finds_a_rank(harness, rng):
     values = rng.integers(9, size=12).tolist()
     assert [harness.smallest(values, rank) for rank in range(12)] == sorted(values)
+
+
+@pytest.mark.parametrize("start", range(1, 8))
+def test_a_countdown_finishes_a_seat_after_so_many_steps_and_keeps_it_finished(harness, rng, start):
+    counted = rng.random((16, 127)) < rng.random(127)
+
+    def bitmaps(rows):
+        return [sum(1 << seat for seat, member in enumerate(row) if member) for row in rows]
+
+    harness.countDown(start, bitmaps(counted[:5]), {"from": brownie.accounts[0]})
+    finished = harness.countDown.call(start, bitmaps(counted))
+    assert builtin(finished) == bitmaps(counted.cumsum(axis=0) >= start)
+
+
+@pytest.mark.parametrize("length", [0, 1, 31, 32, 33, 200])
+def test_raw_bytes_arrive_as_they_were_sent(both, harness, rng, length):
+    answers = [rng.bytes(length), rng.bytes(70)]
+    assert both("read", harness, *map(harness.reply.encode_input, answers)) == answers

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+import {IFederation} from "./IFederation.sol";
+import {Cohort, IRule, Verdict} from "./IRule.sol";
+import {Bitmap} from "./libraries/Bitmap.sol";
+import {CrowdFloor} from "./libraries/CrowdFloor.sol";
+import {Measurements} from "./libraries/Measurements.sol";
+import {RawBytes} from "./libraries/RawBytes.sol";
+import {Seats} from "./libraries/Seats.sol";
+
+/// @notice Who is weighed in a round.
+/// @param seats Where `Seats` keeps the round's members; `clients` and `edges` count them.
+/// @param hostile How many of the round's clients may be hostile (f).
+/// @param cohort The cohort's seats, as a bitmap.
+/// @param accepted The same, without the rejected clients.
+struct Lineup {
+    address seats;
+    uint256 clients;
+    uint256 edges;
+    uint256 hostile;
+    uint256 cohort;
+    uint256 accepted;
+}
+
+/// @notice A rule's answer, by seat and under the crowd floor.
+/// @param nextState Empty unless the rule paused, in which case the other fields are empty.
+/// @param flagged The seats of the flagged clients, in the rule's order, as are their `scores`.
+/// @param weights One for each seat. Unusable unless `floorMet`.
+/// @param capped Whether the crowd floor lowered the largest weights.
+struct Weighing {
+    bytes nextState;
+    uint256[] flagged;
+    uint256[] scores;
+    uint256[] weights;
+    uint256 step;
+    bool floorMet;
+    bool capped;
+}
+
+/// @notice Prepares a rule's input, and turns its verdict into a round's weights. A rule knows only
+/// the accepted clients, by position; a round knows all its clients, by seat.
+/// @dev `Federation` creates it, and keeps this arithmetic here to stay within EIP-170. It has no
+/// storage and trusts its arguments, so anyone may call it and no call can affect a round.
+///
+/// The rule must see the federation as its caller, so the federation carries the call and the
+/// answer. Both travel as raw bytes, which spares it the code to encode and decode them.
+contract Weigher {
+    using Bitmap for uint256;
+    using Seats for address;
+
+    /// @notice Returns, as raw bytes, the calldata of `IRule.judge` for the accepted clients.
+    /// @param norms The declared norms, by seat.
+    /// @param measurements Of the whole cohort.
+    function encodeJudge(
+        Lineup calldata lineup,
+        uint256[] calldata norms,
+        bytes calldata measurements,
+        bytes calldata state
+    ) external view {
+        RawBytes.reply(abi.encodeCall(IRule.judge, (_cohort(lineup, norms, measurements), state)));
+    }
+
+    /// @notice Reads what `IRule.judge` returned, and applies the crowd floor. Reverts if the
+    /// verdict breaks `IRule`'s limits.
+    function weigh(Lineup calldata lineup, bytes calldata answer)
+        external
+        pure
+        returns (Weighing memory weighing)
+    {
+        Verdict memory verdict;
+        (weighing.nextState, verdict) = abi.decode(answer, (bytes, Verdict));
+        if (weighing.nextState.length != 0) return weighing;
+
+        uint256[] memory seats = lineup.accepted.members();
+        if (verdict.weights.length != seats.length || verdict.step >> 96 != 0) {
+            revert IFederation.BadVerdict();
+        }
+        weighing.flagged = new uint256[](verdict.flags.length);
+        weighing.scores = new uint256[](verdict.flags.length);
+        for (uint256 i = 0; i < verdict.flags.length; ++i) {
+            weighing.flagged[i] = seats[verdict.flags[i].position];
+            weighing.scores[i] = verdict.flags[i].score;
+        }
+        uint256[] memory weights = new uint256[](lineup.clients);
+        for (uint256 i = 0; i < seats.length; ++i) {
+            uint256 weight = verdict.weights[i];
+            if (weight >> 192 != 0) revert IFederation.BadVerdict();
+            weights[seats[i]] = weight;
+        }
+        (weighing.floorMet, weighing.capped) = CrowdFloor.enforce(weights, lineup.hostile);
+        (weighing.weights, weighing.step) = (weights, verdict.step);
+    }
+
+    function _cohort(Lineup calldata lineup, uint256[] calldata norms, bytes calldata measurements)
+        private
+        view
+        returns (Cohort memory cohort)
+    {
+        (address seats, uint256 edges) = (lineup.seats, lineup.edges);
+        uint256 count = lineup.accepted.count();
+        uint256[] memory positions = new uint256[](count);
+        cohort.hostile = lineup.hostile;
+        (cohort.norms, cohort.sizes) = (new uint256[](count), new uint256[](count));
+        // `position` counts the whole cohort, as the measurements do, and `i` the accepted alone.
+        uint256 position = 0;
+        uint256 i = 0;
+        unchecked {
+            for (uint256 seat = 0; i < count; ++seat) {
+                if (lineup.accepted.has(seat)) {
+                    positions[i] = position;
+                    cohort.norms[i] = norms[seat];
+                    cohort.sizes[i] = Seats.sizeIn(seats.clientWord(edges, seat));
+                    ++i;
+                }
+                if (lineup.cohort.has(seat)) ++position;
+            }
+        }
+        cohort.measurements = Measurements.keep(measurements, positions);
+    }
+}

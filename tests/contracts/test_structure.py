@@ -1,0 +1,102 @@
+"""Federation's size and interface, and the two contracts that do its arithmetic."""
+
+import brownie
+import pytest
+from eth_hash.auto import keccak
+
+from fl_chain.chain.abi import Artifact
+from tests import plain
+from tests.contracts.table import FILTERING, OPENING, RESOLVING, Table, builtin, reverts
+
+MAX_CODE_BYTES = 24_576  # EIP-170
+MAX_CREATION_BYTES = 49_152  # EIP-3860
+
+
+def entries(abi, kind):
+    return {entry["name"]: entry for entry in abi if entry["type"] == kind}
+
+
+def test_federation_has_4096_bytes_to_spare(table):
+    assert MAX_CODE_BYTES - len(brownie.web3.eth.get_code(table.contract.address)) >= 4096
+
+
+def test_federations_creation_code_has_room_for_twice_that():
+    assert MAX_CREATION_BYTES - len(Artifact("Federation").encode_deployment()) >= 2 * 4096
+
+
+@pytest.mark.parametrize("name", ["Interpolator", "Weigher"])
+def test_federations_abi_decodes_the_errors_of_what_it_created(name):
+    raised = entries(getattr(brownie, name).abi, "error")
+    known = entries(brownie.Federation.abi, "error")
+    assert raised
+    assert raised == {error: known.get(error) for error in raised}
+
+
+@pytest.mark.parametrize(("name", "nonce"), [("Interpolator", 1), ("Weigher", 2)])
+def test_what_federation_created_has_no_function_that_writes(table, name, nonce):
+    created = keccak(b"\xd6\x94" + bytes.fromhex(table.contract.address[2:]) + bytes([nonce]))
+    assert getattr(table.contract, name.upper())() == "0x" + created[12:].hex()
+    abi = getattr(brownie, name).abi
+    assert {entry["type"] for entry in abi} <= {"constructor", "error", "function"}
+    assert {f["stateMutability"] for f in entries(abi, "function").values()} <= {"view", "pure"}
+
+
+def test_forged_posts_that_the_interpolator_accepts_resolve_nothing_and_name_nobody(table):
+    table.play_to(RESOLVING)
+    for edge in range(5):
+        table.post(edge)
+    honest = table.agreement()
+    table.shares = plain.shamir(table.rng, bytes(len(table.packed)), 2, 5)
+    forged = table.agreement()
+    hashes = [*map(keccak, table.shares[:4]), keccak(b"something else")]
+
+    interpolator = brownie.Interpolator.at(table.contract.INTERPOLATOR())
+    interpolator.reconstruct.transact(forged, hashes, table.anyone)
+    assert not interpolator.fits(forged, hashes, 4)
+    with reverts("WrongHash"):
+        table.contract.resolve(1, forged, table.anyone)
+    with reverts("WrongHash"):
+        table.contract.challenge(1, forged, 4, table.anyone)
+    event = table.contract.resolve(1, honest, table.anyone).events["DistancesReconstructed"]
+    assert bytes(event["measurements"]) == table.packed
+
+
+def test_an_edge_that_was_silent_between_two_posts_cannot_stand_in_an_agreement(table):
+    table.play_to(RESOLVING)
+    for edge in (0, 1, 3, 4):
+        table.post(edge)
+    for edges, witnesses in [([0, 1, 2], [3]), ([0, 1, 3], [2])]:
+        with reverts("NotPosted: 2"):
+            table.resolve(edges, witnesses)
+    for edge in (2, 2**256 - 1):
+        with reverts(f"NotPosted: {edge}"):
+            table.contract.challenge(1, table.agreement([0, 1, 3], [4]), edge, table.anyone)
+
+
+def test_a_verdict_given_straight_to_the_weigher_fixes_no_weights(table):
+    table.play_to(FILTERING)
+    verdict = ([9, 9, 9, 9, 0, 0], 1, [(5, 7)])
+    answer = brownie.web3.codec.encode(
+        ["bytes", "(uint256[],uint256,(uint256,uint256)[])"], [b"", verdict]
+    )
+    lineup = (table.roster.getSeating(0)[0], 6, 5, 1, 0b111111, 0b111111)
+    weigher = brownie.Weigher.at(table.contract.WEIGHER())
+    assert builtin(weigher.weigh(lineup, answer))[1:4] == [[5], [7], [4096] * 4 + [0, 0]]
+
+    assert not weigher.weigh.transact(lineup, answer, table.anyone).events
+    assert table.contract.phase() == FILTERING
+    assert table.roster.members(5, 1)[0][2] == 0
+    table.filter()
+    assert table.contract.phase() == OPENING
+
+
+def test_the_signing_domain_is_published(table):
+    domain = [b"\x0f", "fl-chain", "1", brownie.chain.id, table.contract.address, bytes(32), []]
+    assert builtin(table.contract.eip712Domain()) == domain
+
+
+def test_the_rule_is_called_by_federation_and_its_revert_is_passed_on(rng):
+    table = Table(rng, brownie.CallerRule)
+    table.play_to(FILTERING)
+    with reverts(f"CalledBy: (?i:{table.contract.address})"):
+        table.filter()
