@@ -41,7 +41,6 @@ contract Federation is IFederation, EIP712 {
     bytes32 private constant UNSET = bytes32(uint256(1));
 
     Roster public immutable ROSTER;
-    /// @notice Posts are hashed, resolved and challenged in chunks of this many bytes.
     uint256 public immutable CHUNK_BYTES;
     address public immutable INTERPOLATOR;
     address public immutable WEIGHER;
@@ -52,9 +51,7 @@ contract Federation is IFederation, EIP712 {
     uint256 private immutable MAX_NORM;
     IRule private immutable RULE;
 
-    /// @notice The SHA-256 of the only model that clients may train on.
     bytes32 public modelHash;
-    /// @notice The first model's length, so that no party need download more to check a hash.
     uint256 public modelBytes;
 
     // The current round's number and seating. These seven share a slot, which most calls read.
@@ -102,7 +99,6 @@ contract Federation is IFederation, EIP712 {
         _attestationsLacking.reset(QUORUM);
     }
 
-    /// @notice Commits the first model. From then on only the edges' votes change it.
     function publishModel(bytes32 firstModel, uint256 length) external {
         if (msg.sender != _owner()) revert NotTheOwner(msg.sender);
         if (modelHash != 0) revert ModelAlreadyPublished(modelHash);
@@ -111,8 +107,6 @@ contract Federation is IFederation, EIP712 {
         _commit(0, firstModel);
     }
 
-    /// @notice The owner, or any edge of the next round, starts it.
-    /// @dev A draw depends on the committed model, which no party controls after the first.
     function openRound() external {
         _checkModel(modelHash);
         Phase current = phase();
@@ -138,8 +132,6 @@ contract Federation is IFederation, EIP712 {
         emit RoundOpened(number, modelHash, block.timestamp + _uploadSeconds);
     }
 
-    /// @notice Anyone records one manifest for each client. Edges race to do so, so an entry that
-    /// cannot count is skipped with its reason, and never reverts the batch.
     function record(uint256 number, SignedManifest[] calldata batch) external {
         bool open = number == _number && phase() == Phase.Recording;
         Round storage round = _rounds[number];
@@ -158,8 +150,6 @@ contract Federation is IFederation, EIP712 {
         (round.recorded, _records) = (uint128(recorded), records);
     }
 
-    /// @notice An edge states which recorded uploads it holds, verified. The round seals as soon
-    /// as no further attestation could change the cohort.
     function attest(uint256 number, bytes32 records, uint128 uploads) external {
         Round storage round = _during(number, Phase.Attesting);
         uint256 edge = _callingEdge();
@@ -174,7 +164,6 @@ contract Federation is IFederation, EIP712 {
         }
     }
 
-    /// @notice An edge posts its shares of the cohort's measurements.
     function post(uint256 number, bytes32 seal, bytes calldata shares) external {
         Round storage round = _during(number, Phase.Resolving);
         uint256 edge = _callingEdge();
@@ -189,7 +178,6 @@ contract Federation is IFederation, EIP712 {
         emit SharesPosted(number, edge, shares);
     }
 
-    /// @notice Anyone reconstructs a chunk of the measurements from posts that agree.
     function resolve(uint256 number, Agreement calldata agreed) external {
         Round storage round = _during(number, Phase.Resolving);
         if (round.resolved.has(agreed.chunk)) revert ChunkAlreadyResolved(agreed.chunk);
@@ -205,8 +193,6 @@ contract Federation is IFederation, EIP712 {
         emit DistancesReconstructed(number, agreed.chunk, agreed.edges, agreed.witnesses, values);
     }
 
-    /// @notice Anyone names an edge whose post, in this round or an earlier one, is off the
-    /// polynomial that the agreeing posts fix.
     function challenge(uint256 number, Agreement calldata agreed, uint256 edge) external {
         bytes32[] memory posted = _hashesOfPosts(number, agreed.chunk);
         if (Interpolator(INTERPOLATOR).fits(agreed, posted, edge)) revert SharesAgree(edge);
@@ -217,9 +203,6 @@ contract Federation is IFederation, EIP712 {
         emit EdgeNamed(number, edge, account, "posted wrong distance shares");
     }
 
-    /// @notice Anyone has the rule weigh the reconstructed `measurements`.
-    /// @param records What each `ManifestRecorded` logged, in order. Storage would cost more.
-    /// @param state Empty, or what the round's latest `FilterPaused` logged.
     function filter(
         uint256 number,
         Record[] calldata records,
@@ -244,8 +227,6 @@ contract Federation is IFederation, EIP712 {
         emit FilterPaused(number, weighing.nextState);
     }
 
-    /// @notice An edge votes for the model that it got from the opened sum. Of e + 1 equal votes
-    /// one is honest, so they commit it.
     function vote(uint256 number, bytes32 weightsHash, bytes32 nextModel) external {
         Round storage round = _during(number, Phase.Opening);
         uint256 edge = _callingEdge();
@@ -260,8 +241,6 @@ contract Federation is IFederation, EIP712 {
         _commit(number, nextModel);
     }
 
-    /// @notice An edge says that it opened the sum of other weights, which a reorganisation has
-    /// since replaced. It will not open a second, so e + 1 such reports end the round.
     function reportStaleOpening(uint256 number, bytes32 openedWeights) external {
         Round storage round = _during(number, Phase.Opening);
         uint256 edge = _callingEdge();
@@ -274,8 +253,6 @@ contract Federation is IFederation, EIP712 {
         }
     }
 
-    /// @notice Anyone moves a round past a missed deadline. Once weights are fixed there is none:
-    /// a sum may be open by then, and a repeated round would open a second.
     function advance(uint256 number) external {
         Phase current = phase();
         Round storage round = _during(number, current);
@@ -317,13 +294,10 @@ contract Federation is IFederation, EIP712 {
         return _votes[number][model] > FAULTY;
     }
 
-    /// @notice Lists a set of clients or edges, such as a `Round`'s cohort.
     function members(uint128 bitmap) external pure returns (uint256[] memory) {
         return bitmap.members();
     }
 
-    /// @notice Unpacks the row of the client at `position` in a cohort of `count`, from posted
-    /// shares or from reconstructed measurements.
     function unpack(bytes calldata values, uint256 count, uint256 position)
         external
         pure
@@ -336,8 +310,6 @@ contract Federation is IFederation, EIP712 {
         Measurements.readDistances(values, position, squaredDistances);
     }
 
-    /// @notice The current round's phase. Recording ends by itself: at its deadline, or when every
-    /// client is recorded.
     function phase() public view returns (Phase) {
         Round storage round = _rounds[_number];
         if (round.stage != Phase.Recording) return round.stage;

@@ -2,7 +2,6 @@
 pragma solidity ^0.8.24;
 
 import {MerkleProof} from "@openzeppelin/contracts/utils/cryptography/MerkleProof.sol";
-import {Federation} from "./Federation.sol";
 import {IFederation} from "./IFederation.sol";
 
 /// @notice Commitments to watermarks, made before any marking. A trigger's label follows from its
@@ -32,7 +31,7 @@ contract Watermarks {
         bytes32[] proof;
     }
 
-    Federation public immutable FEDERATION;
+    IFederation public immutable FEDERATION;
 
     Mark[] private _marks;
 
@@ -44,7 +43,7 @@ contract Watermarks {
     error WrongBinding(uint256 round, bytes32 modelHash);
     error WrongOpening(uint256 index);
 
-    constructor(Federation federation) {
+    constructor(IFederation federation) {
         FEDERATION = federation;
     }
 

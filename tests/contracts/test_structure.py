@@ -24,6 +24,12 @@ def test_federations_creation_code_has_room_for_twice_that():
     assert MAX_CREATION_BYTES - len(Artifact("Federation").encode_deployment()) >= 2 * 4096
 
 
+def test_the_interface_declares_every_function_of_federation():
+    implemented = entries(brownie.Federation.abi, "function")
+    del implemented["eip712Domain"]
+    assert entries(brownie.interface.IFederation.abi, "function") == implemented
+
+
 @pytest.mark.parametrize("name", ["Interpolator", "Weigher"])
 def test_federations_abi_decodes_the_errors_of_what_it_created(name):
     raised = entries(getattr(brownie, name).abi, "error")
