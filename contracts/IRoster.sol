@@ -3,7 +3,7 @@ pragma solidity ^0.8.24;
 
 import {IRule} from "./IRule.sol";
 
-/// @notice What no amendment can change.
+/// @notice The terms that no amendment can change.
 /// @param colluding How many edges may pool what they see (t).
 /// @param faulty How many of those may also lie or vanish (e).
 /// @param maxNorm Every declared norm lies below this, with 18 decimals.
@@ -14,12 +14,13 @@ struct Charter {
     IRule rule;
 }
 
+/// @notice The terms that the owner may amend.
 /// @param hostile How many of a round's clients may be hostile (f).
 /// @param invited The most clients in a round. Where more are enrolled, each round's are drawn.
-/// @param uploadSeconds From a round's opening until edges stop taking uploads.
+/// @param uploadSeconds From a round's start until edges stop taking uploads.
 /// @param relaySeconds From then until recording ends, and again until attesting does.
 /// @param resolveSeconds From the seal until a round without weights may be aborted.
-/// @param models No round opens once this many models are committed.
+/// @param models No round starts once this many models are committed.
 struct Terms {
     uint8 hostile;
     uint8 invited;
@@ -29,25 +30,27 @@ struct Terms {
     uint32 models;
 }
 
-/// @param sealingKey The X25519 key that clients seal seeds to.
+/// @notice An edge's keys.
+/// @param sealingKey The X25519 key that clients encrypt its boxes to.
 struct Edge {
     address account;
     bytes32 sealingKey;
 }
 
-/// @param id Counts the enrolments from 0, and outlives a change of key.
-/// @param size The client's weight under `mean`. The owner sets it, never the client.
+/// @notice An enrolled client.
+/// @param id Its number, counted from 0 in the order of enrolment. A change of key keeps it.
+/// @param size How much it counts under the rule `mean`. The owner sets it, never the client.
 struct Client {
     uint16 id;
     address account;
     uint32 size;
 }
 
-/// @notice One step from valid terms and members to valid ones.
-/// @param edges All of them.
-/// @param clients New ones, with the next ids in order; and enrolled ones, with a new key or size.
+/// @notice The owner's change to the terms and the members. It must leave them valid.
+/// @param edges All the edges, changed or not.
+/// @param clients New ones, with the next ids in order, and enrolled ones with a new key or size.
 /// @param removed The ids of clients that leave.
-/// @param settings What the parties agree on beyond the contract's concern, as JSON.
+/// @param settings The parties' training settings, as JSON. The contracts never read them.
 struct Amendment {
     Terms terms;
     Edge[] edges;
@@ -57,7 +60,7 @@ struct Amendment {
 }
 
 /// @notice The terms and the members of one or more rounds. It never changes.
-/// @param seats Where `Seats` keeps the members. In a round, a member is its index there.
+/// @param seats Where `Seats` keeps the members. A client's index there is its seat.
 /// @param minClients The fewest accepted clients whose sum may be opened.
 struct Seating {
     address seats;
@@ -69,9 +72,9 @@ struct Seating {
 
 /// @notice The types, events and errors of `Roster`.
 interface IRoster {
-    /// @notice A client and its record: the rounds in which it was flagged, and rejected. That is
-    /// for people to read; no rule sees it, as being an outlier is not punished.
-    /// @param place One more than its place among the enrolled; 0 once it is removed.
+    /// @notice A client, and in how many rounds it was flagged and rejected. The counts are for
+    /// people to read. No rule sees them, as being an outlier is not punished.
+    /// @param place Its place in the list of the enrolled, from 1. It is 0 once it is removed.
     struct Member {
         address account;
         uint32 size;
@@ -80,7 +83,7 @@ interface IRoster {
         uint16 place;
     }
 
-    /// @notice With these three, anyone can work out every seating from the events alone.
+    // From these three events alone, anyone can work out every seating.
     event Chartered(Charter charter, string ruleName);
     event Serving(address federation, address watermarks);
     event Amended(uint256 indexed seating, Amendment amendment);

@@ -7,8 +7,9 @@ import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 import {Amendment, Charter, Client, Edge, IRoster, Seating, Terms} from "./IRoster.sol";
 import {Seats} from "./libraries/Seats.sol";
 
-/// @notice Who takes part in a federation, and on what terms. The owner amends it at any time, and
-/// that holds from the next round on: a round keeps the `Seating` that it opened with.
+/// @notice Lists who takes part in a federation, and on what terms.
+/// @dev The owner may amend it at any time. That holds from the next round on, as a round keeps the
+/// `Seating` that it started with.
 contract Roster is IRoster, Ownable2Step {
     using Seats for address;
 
@@ -17,7 +18,7 @@ contract Roster is IRoster, Ownable2Step {
     uint256 private constant MAX_EDGES = 64;
     uint256 private constant MAX_SEEDS = 512;
 
-    /// @notice No event of the federation is older than this block.
+    /// @notice The block to read events from: none of the federation's is older.
     uint256 public immutable FIRST_BLOCK;
     Charter public charter;
     address public watermarks;
@@ -38,20 +39,21 @@ contract Roster is IRoster, Ownable2Step {
         _amend(first);
     }
 
-    /// @notice Names the one federation that may draw seats and add to records, and its
-    /// registry of watermarks.
+    /// @notice Names the federation that this roster serves, and its `Watermarks`. Only the owner
+    /// may, and only once.
     function serve(address only, address registry) external onlyOwner {
         if (federation != address(0)) revert AlreadyServing(federation);
         (federation, watermarks) = (only, registry);
         emit Serving(only, registry);
     }
 
+    /// @notice Changes the terms and the members, from the next round on. Only the owner may.
     // solhint-disable-next-line gas-calldata-parameters
     function amend(Amendment memory amendment) external onlyOwner {
         _amend(amendment);
     }
 
-    /// @notice The federation asks for a new round's seating.
+    /// @notice Gives a new round its seating. Only the federation may call it.
     /// @param seed Decides the draw, where more clients are enrolled than a round invites.
     function seat(bytes32 seed) external returns (uint32 index, Seating memory seating) {
         if (msg.sender != federation) revert NotTheFederation(msg.sender);
@@ -68,8 +70,8 @@ contract Roster is IRoster, Ownable2Step {
         _seatings.push(seating);
     }
 
-    /// @notice The federation adds to a client's record. A full count stays as it is: were this to
-    /// revert, one client could stop every round.
+    /// @notice Counts a rejection or a flag of a client. Only the federation may call it.
+    /// @dev A full count stays as it is. Were this to revert, one client could stop every round.
     function note(uint16 id, bool rejected) external {
         if (msg.sender != federation) revert NotTheFederation(msg.sender);
         Member storage member = _members[id];
@@ -79,10 +81,12 @@ contract Roster is IRoster, Ownable2Step {
         }
     }
 
+    /// @notice A seating's counts and terms.
     function getSeating(uint256 index) external view returns (Seating memory) {
         return _seatings[index];
     }
 
+    /// @notice A seating with its edges, and its clients by seat.
     function seated(uint256 index)
         external
         view
@@ -101,7 +105,7 @@ contract Roster is IRoster, Ownable2Step {
         }
     }
 
-    /// @notice Up to `count` of all the clients ever enrolled, from the id `first` on.
+    /// @notice Lists up to `count` clients, from the id `first` on. Removed ones are included.
     function members(uint256 first, uint256 count) external view returns (Member[] memory page) {
         page = new Member[](Math.min(count, Math.saturatingSub(_members.length, first)));
         for (uint256 i = 0; i < page.length; ++i) {
@@ -121,14 +125,14 @@ contract Roster is IRoster, Ownable2Step {
         _checkEdges(edges);
         uint256 minClients = _checkTerms(terms, clients);
 
-        uint256 named = clients == _enrolled.length ? clients : 0;
-        uint256[] memory words = new uint256[](2 * edges.length + named);
+        uint256 seatCount = clients == _enrolled.length ? clients : 0;
+        uint256[] memory words = new uint256[](2 * edges.length + seatCount);
         for (uint256 i = 0; i < edges.length; ++i) {
             words[2 * i] = uint160(edges[i].account);
             words[2 * i + 1] = uint256(edges[i].sealingKey);
         }
-        for (uint256 i = 0; i < named; ++i) {
-            words[2 * edges.length + i] = _seatOf(i);
+        for (uint256 i = 0; i < seatCount; ++i) {
+            words[2 * edges.length + i] = _clientAt(i);
         }
         (latest, settings) = (SafeCast.toUint32(_seatings.length), amendment.settings);
         _seatings.push(
@@ -163,8 +167,8 @@ contract Roster is IRoster, Ownable2Step {
         delete _isClient[member.account];
     }
 
-    /// @dev Fills the last `count` words with distinct clients, every set as likely as any other,
-    /// in `count` steps however many are enrolled (Floyd's algorithm).
+    /// @dev Draws `count` distinct clients into the last `count` words, by Floyd's algorithm. Every
+    /// set is as likely as any other, and the cost does not depend on how many are enrolled.
     function _draw(bytes32 seed, uint256[] memory words, uint256 count) private view {
         uint256[MAX_ENROLLED / 256 + 1] memory taken;
         uint256 enrolled = _enrolled.length;
@@ -173,11 +177,12 @@ contract Roster is IRoster, Ownable2Step {
             uint256 place = uint256(keccak256(abi.encode(seed, left))) % (last + 1);
             if ((taken[place / 256] >> (place % 256)) & 1 == 1) place = last;
             taken[place / 256] |= 1 << (place % 256);
-            words[words.length - left] = _seatOf(place);
+            words[words.length - left] = _clientAt(place);
         }
     }
 
-    function _seatOf(uint256 place) private view returns (uint256) {
+    /// @dev The client at `place` among the enrolled, counted from 0, as `Seats` packs it.
+    function _clientAt(uint256 place) private view returns (uint256) {
         uint16 id = _enrolled[place];
         return Seats.pack(id, _members[id].size, _members[id].account);
     }

@@ -4,10 +4,12 @@ pragma solidity ^0.8.24;
 import {MerkleProof} from "@openzeppelin/contracts/utils/cryptography/MerkleProof.sol";
 import {IFederation} from "./IFederation.sol";
 
-/// @notice Commitments to watermarks, made before any marking. A trigger's label follows from its
-/// secret salt and from a model that did not exist at the registration, so nobody can choose it.
+/// @notice Registers marks before they are trained into the model, and checks claims to them.
+/// @dev A trigger's label follows from its secret salt and from a model that did not exist at the
+/// registration, so nobody can choose it.
 contract Watermarks {
-    /// @param root Of a Merkle tree with a leaf for each trigger; see `leaf`.
+    /// @notice A registered mark.
+    /// @param root The root of a Merkle tree with a leaf for each trigger; see `leaf`.
     /// @param afterRound The federation's round at the registration. Its model may be known by
     /// then, so only a later round's counts.
     struct Mark {
@@ -19,13 +21,15 @@ contract Watermarks {
         bytes32 root;
     }
 
-    /// @notice The first model of a round that opened after the registration.
+    /// @notice The model that a mark's labels follow from: the first to be committed by a round
+    /// that began after the registration.
     struct Binding {
         uint256 round;
         bytes32 modelHash;
     }
 
-    struct Opening {
+    /// @notice One revealed trigger, with the Merkle proof of its leaf.
+    struct Reveal {
         bytes32 inputHash;
         bytes32 salt;
         bytes32[] proof;
@@ -47,7 +51,8 @@ contract Watermarks {
         FEDERATION = federation;
     }
 
-    /// @notice Anyone may. Of two marks that a model carries, the earlier has the better claim.
+    /// @notice Registers a mark for the caller. Anyone may. Of two marks that a model carries, the
+    /// earlier has the better claim.
     function register(bytes32 root, uint16 triggers, uint32 classes) external {
         if (triggers == 0 || classes < 2) revert BadMark(triggers, classes);
         uint32 round = uint32(FEDERATION.status().number);
@@ -55,14 +60,16 @@ contract Watermarks {
         _marks.push(Mark(msg.sender, round, triggers, uint40(block.timestamp), classes, root));
     }
 
-    /// @notice Puts an opening on record. Those triggers are then public, and can be unlearned.
-    function open(uint256 id, Binding calldata binding, uint256 first, Opening[] calldata openings)
+    /// @notice Reveals triggers on record, and logs their labels. They are then public, and can be
+    /// unlearned.
+    function open(uint256 id, Binding calldata binding, uint256 first, Reveal[] calldata openings)
         external
     {
-        uint256[] memory opened = labels(id, binding, first, openings);
-        emit MarkOpened(id, _marks[id].owner, first, opened);
+        uint256[] memory found = labels(id, binding, first, openings);
+        emit MarkOpened(id, _marks[id].owner, first, found);
     }
 
+    /// @notice How many marks are registered. Their ids count from 0.
     function count() external view returns (uint256) {
         return _marks.length;
     }
@@ -72,28 +79,30 @@ contract Watermarks {
         return _marks[id];
     }
 
-    /// @notice Checks the openings of the triggers from `first` on, and gives their labels.
+    /// @notice Gives the labels of revealed triggers, from the index `first` on. Reverts unless
+    /// each belongs to the mark, and `binding` is the mark's.
     function labels(
         uint256 id,
         Binding calldata binding,
         uint256 first,
-        Opening[] calldata openings
+        Reveal[] calldata openings
     ) public view returns (uint256[] memory found) {
         Mark memory mark = getMark(id);
         _checkBinding(mark.afterRound, binding);
         found = new uint256[](openings.length);
         for (uint256 i = 0; i < openings.length; ++i) {
-            Opening calldata opening = openings[i];
-            bytes32 hash = leaf(mark.owner, first + i, opening.inputHash, opening.salt);
-            bool proven = MerkleProof.verifyCalldata(opening.proof, mark.root, hash);
+            Reveal calldata reveal = openings[i];
+            bytes32 hash = leaf(mark.owner, first + i, reveal.inputHash, reveal.salt);
+            bool proven = MerkleProof.verifyCalldata(reveal.proof, mark.root, hash);
             if (!proven || first + i >= mark.triggers) revert WrongOpening(first + i);
-            bytes32 draw = keccak256(abi.encode(opening.salt, binding.modelHash));
+            bytes32 draw = keccak256(abi.encode(reveal.salt, binding.modelHash));
             found[i] = uint256(draw) % mark.classes;
         }
     }
 
-    /// @dev With the owner inside, a copied root opens for nobody else. A leaf hashes four words
-    /// and an inner node two, so neither passes for the other.
+    /// @notice The hash of a trigger's leaf in a mark's Merkle tree.
+    /// @dev It covers the mark owner, so a copied root is of no use to anyone else. A leaf hashes
+    /// four words and an inner node two, so neither passes for the other.
     function leaf(address owner, uint256 index, bytes32 inputHash, bytes32 salt)
         public
         pure

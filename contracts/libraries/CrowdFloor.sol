@@ -4,14 +4,16 @@ pragma solidity ^0.8.24;
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Ranks} from "./Ranks.sol";
 
-/// @notice Keeps every update hidden in a crowd. With w₁ ≥ w₂ ≥ …, the weights after the first
-/// f + 1 must total 2·w₁, so that whichever f are hostile, the rest total thrice their largest.
+/// @notice Limits how uneven the weights may be, so that no update stands out in the sum.
+/// @dev With w₁ ≥ w₂ ≥ …, the weights after the first f + 1 must total at least 2·w₁. Then
+/// whichever f clients are hostile, the others' weights total three times their largest.
 library CrowdFloor {
-    /// @dev With finer weights, lattice decoding unmixes a sum of three updates.
+    /// @dev The largest integer weight. With finer ones, lattice decoding could take a sum of three
+    /// updates apart.
     uint256 internal constant MAX_WEIGHT = 2 ** 12;
 
-    /// @notice Turns at least `hostile + 3` proportions, each below 2^192, into integer weights
-    /// that meet the floor.
+    /// @notice Turns proportions into integer weights that meet the floor, in place. There must be
+    /// at least `hostile + 3` of them, each below 2^192.
     /// @return met False when fewer than `hostile + 3` are positive; `weights` is then unusable.
     /// @return capped Whether the largest had to be lowered.
     function enforce(uint256[] memory weights, uint256 hostile)
@@ -31,7 +33,8 @@ library CrowdFloor {
         return (true, capped || cappedAfterRounding);
     }
 
-    /// @dev Let u be the largest weight after the first f + 1, and `rest` the sum of those after
+    /// @dev Lowers the largest weights to the greatest common cap that meets the floor.
+    /// Let u be the largest weight after the first f + 1, and `rest` the sum of those after
     /// it. A cap c ≥ u needs u + rest ≥ 2c; a cap c < u lowers u too, and needs rest ≥ c.
     function _cap(uint256[] memory weights, uint256 hostile)
         private
@@ -47,7 +50,7 @@ library CrowdFloor {
                 if (weight > largest) largest = weight;
             }
         }
-        // Then the floor holds however they rank, which is the usual case.
+        // The usual case: with such a total, the floor holds however the weights rank.
         if (total >= (hostile + 3) * largest) return (largest, false);
 
         uint256[] memory ranked = Ranks.copy(weights);

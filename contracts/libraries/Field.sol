@@ -49,9 +49,9 @@ library Field {
         _accumulate(sum, terms);
     }
 
-    /// @dev Four words a step, as two pairs of 128-bit lanes: a product takes 122 bits, which
-    /// leaves room to add 64 of them. The last step may spill into the padding of `sum`, which
-    /// Solidity allocates and never reads.
+    /// @dev Writes the combination to `sum`, four words a step, as two pairs of 128-bit lanes. A
+    /// product takes 122 bits, which leaves room to add 64 of them. The last step may spill into
+    /// the padding of `sum`, which Solidity allocates and never reads.
     function _accumulate(bytes memory sum, uint256[] memory terms) private pure {
         uint256 ones = ONES;
         assembly ("memory-safe") {

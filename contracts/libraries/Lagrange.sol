@@ -4,11 +4,11 @@ pragma solidity ^0.8.24;
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Field} from "./Field.sol";
 
-/// @notice Interpolation through edges' shares. Edge k holds the polynomials' values at k + 1.
+/// @notice Interpolates through edges' shares. Edge k holds the polynomials' values at k + 1.
 library Lagrange {
     uint256 private constant P = Field.P;
 
-    /// @notice The values at 0: the secrets.
+    /// @notice The secrets, which are the values at 0. `edges` must be distinct.
     function secrets(uint8[] calldata edges, bytes[] calldata shares)
         internal
         view
@@ -26,6 +26,7 @@ library Lagrange {
         return Field.combine(shares, _factors(edges, edge + 1));
     }
 
+    /// @dev The factor of each edge's share in the value at `point`.
     function _factors(uint8[] memory edges, uint256 point)
         private
         view

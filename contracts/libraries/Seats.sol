@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: MIT
 pragma solidity ^0.8.24;
 
-/// @notice A round's members, kept as a contract's code: that never changes, and one cold access
+/// @notice Stores a seating's members as a contract's code. That never changes, and one cold access
 /// reads it all, where storage charges for every slot.
 /// @dev After a STOP byte come two words for each edge (its account and its sealing key), then one
-/// for each client (its id, its size and its account, from bit 192, 160 and 0).
+/// for each seat (its client's id, size and account, from bits 192, 160 and 0).
 library Seats {
     error SeatsNotWritten();
 
+    /// @notice Stores `words`, and gives the address to read them from.
     function write(uint256[] memory words) internal returns (address seats) {
         // PUSH2 length, DUP1, PUSH1 10, PUSH0, CODECOPY, PUSH0, RETURN: deploys what follows it.
         bytes memory code = abi.encodePacked(
@@ -26,6 +27,7 @@ library Seats {
         }
     }
 
+    /// @notice How many words are stored.
     function length(address seats) internal view returns (uint256) {
         return seats.code.length / 32;
     }

@@ -9,7 +9,7 @@ import {Lagrange} from "../libraries/Lagrange.sol";
 import {Measurements} from "../libraries/Measurements.sol";
 import {RawBytes} from "../libraries/RawBytes.sol";
 
-/// @notice Opens the libraries to tests.
+/// @notice Lets tests call the libraries.
 contract Harness {
     uint128[3] private _digits;
 

@@ -61,7 +61,7 @@ contract Plain {
         }
     }
 
-    /// @notice Multi-Krum's score of client i, from the law of cosines.
+    /// @notice Multi-Krum's score at position i, from the law of cosines.
     function krumScore(bytes calldata values, uint256[] calldata norms, uint256 i, uint256 hostile)
         external
         pure
