@@ -7,7 +7,11 @@ never change: stored runs and running federations still have them deployed.
 import re
 from pathlib import Path
 
+import rlp
+from eth_hash.auto import keccak
+
 from fl_chain.chain.abi import SHIPPED, Artifact
+from fl_chain.protocol.parameters import Address
 
 # solc ends each contract's code with the hash of its metadata, which covers its sources.
 _METADATA_HASH = re.compile(rb"\xa2\x64ipfs\x58\x22(.{34})", re.DOTALL)
@@ -27,3 +31,11 @@ def claimed_release(contract: str, code: bytes) -> Path | None:
         if claimed and claimed <= set(_METADATA_HASH.findall(Artifact(contract, folder).bytecode)):
             return folder
     return None
+
+
+def created_by(federation: Address) -> dict[str, Address]:
+    """Where the contracts are that a federation's constructor creates. Version 1 created none."""
+    return {
+        name: Address(keccak(rlp.encode([bytes(federation), nonce]))[12:])
+        for nonce, name in enumerate(("Interpolator", "Weigher"), 1)
+    }

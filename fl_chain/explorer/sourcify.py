@@ -6,7 +6,8 @@ from pathlib import Path
 from eth_utils.address import to_checksum_address
 
 from fl_chain.assets import npm_modules
-from fl_chain.chain.releases import claimed_release
+from fl_chain.chain.node import address_from
+from fl_chain.chain.releases import claimed_release, created_by
 from fl_chain.explorer.history import History
 from fl_chain.protocol.rules import RULES
 
@@ -19,9 +20,12 @@ def metadata_files(history: History) -> dict[str, Path]:
         contracts[history.rule_address] = RULES[history.rule].contract
     root, files = f"contracts/full_match/{history.ledger.chain_id}", {}
     for address, name in contracts.items():
-        if release := claimed_release(name, history.ledger.code_of(address)):
-            place = f"{root}/{to_checksum_address(address)}/metadata.json"
-            files[place] = release / f"{name}.metadata.json"
+        if (release := claimed_release(name, history.ledger.code_of(address))) is None:
+            continue
+        created = created_by(address_from(address)) if name == "Federation" else {}
+        for part, account in {name: address_from(address), **created}.items():
+            if (path := release / f"{part}.metadata.json").is_file():
+                files[f"{root}/{to_checksum_address(account)}/metadata.json"] = path
     return files
 
 

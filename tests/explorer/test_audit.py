@@ -130,7 +130,7 @@ def test_a_live_chain_with_rejections_aborts_amendments_and_a_reorganisation(rng
 def test_the_exported_input_compiles_to_the_deployed_code(folder, tmp_path):
     folders = command("sources", folder, "--out", tmp_path / "out")[1].splitlines()
     ledger = Ledger.of_folder(folder)
-    assert len(folders) == 4
+    assert len(folders) == 6
     assert folders[0].lower().endswith(f"contracts/full_match/31337/{ledger.federation}")
     request = json.loads((ROOT / folders[0] / "input.json").read_text())
     output = solcx.compile_standard(request, solc_binary=ROOT / "tools/solc-v0.8.39")
