@@ -55,13 +55,107 @@ def write_key(path, identity):
     path.write_text(json.dumps(keystore))
 
 
-class Cluster:
+class Programs:
+    """Runs `fl-chain` commands as named processes in one folder, and kills those left at the end.
+    To wait for the chain, it needs a `contract`."""
+
+    wired = False
+
+    def __init__(self, folder):
+        self.folder, self.path = Path(folder), Path(folder, "federation.toml")
+        self.ports, self.processes, self.logs = {}, {}, {}
+        self._stack = ExitStack()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        for name in list(self.processes):
+            self.kill(name)
+        self._stack.close()
+        for name, lines in self.logs.items() if kind else ():
+            print(f"--- {name}", *lines[-15:], sep="\n")
+
+    def reserve_url(self, name):
+        # Bound but not listening, so that the edge can take the port and no line can.
+        held = self._stack.enter_context(socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        self.ports[name] = held.getsockname()[1]
+        return f"https://127.0.0.1:{self.ports[name]}"
+
+    def start(self, name, *options, lying=False):
+        path = f"{name}.toml" if self.wired else self.path
+        role = ["edge"] if name.startswith("edge") else ["client", "--data", f"{name}.npz"]
+        self.spawn(name, [*role, path, "--key", f"{name}.json", *options], lying)
+
+    def kill(self, name):
+        process, reader = self.processes.pop(name)
+        process.kill()
+        process.join()
+        reader.join()
+
+    def pid(self, name):
+        return self.processes[name][0].pid
+
+    def finish(self, name, seconds=120):
+        """Waits for a process to end by itself, and gives its exit status."""
+        process, _ = self.processes[name]
+        process.join(seconds)
+        status = process.exitcode
+        self.kill(name)
+        return status
+
+    def run(self, *arguments, fails=False):
+        self.logs.pop("command", None)
+        self.spawn("command", arguments)
+        status, output = self.finish("command"), "\n".join(self.logs["command"])
+        assert status == fails, output
+        return output
+
+    def owner(self, action, *arguments, fails=False):
+        return self.run("owner", action, self.path, *arguments, "--key", "owner.json", fails=fails)
+
+    def wait(self, condition, seconds=90):
+        """Gives the first status that meets the condition."""
+        deadline = time.monotonic() + seconds
+        while not condition(status := self.contract.status()):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"still in round {status.round}, {status.phase.name}")
+            time.sleep(0.04)
+        return status
+
+    def await_log(self, name, text, since=0):
+        self.wait(lambda _: any(text in line for line in self.logs[name][since:]))
+
+    def state(self, name):
+        return next((self.folder / f"{name}.state").iterdir())
+
+    def spawn(self, name, arguments, lying=False):
+        reading, writing = PROCESSES.Pipe(duplex=False)
+        process = PROCESSES.Process(
+            target=command, args=(arguments, self.folder, writing, lying), daemon=True
+        )
+        process.start()
+        writing.close()
+        lines = self.logs.setdefault(name, [])
+
+        def read():
+            with reading, open(reading.fileno(), errors="replace", closefd=False) as stream:
+                for line in stream:
+                    lines.append(line.rstrip())
+
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
+        self.processes[name] = process, reader
+
+
+class Cluster(Programs):
     """With `wired`, each party reaches the chain and each edge through a line of its own."""
 
     def __init__(self, folder, features=4, wired=False, anvil_options=(), **settings):
-        self.folder, self.features, self.wired = Path(folder), features, wired
-        self.identities, self.ports, self.processes, self.logs = {}, {}, {}, {}
-        self._stack = ExitStack()
+        super().__init__(folder)
+        self.features, self.wired, self.identities = features, wired, {}
         self.anvil = self._stack.enter_context(run_anvil(*anvil_options))
         self.node = Node(self.anvil.url)
         self.board = Switchboard()
@@ -78,18 +172,7 @@ class Cluster:
             "schema": {"classes": ["0", "1"], "shape": [features]},
             **{role: [e for c in cards for e in c.get(role, [])] for role in ("edge", "client")},
         }
-        self.path = self.folder / "federation.toml"
         self.path.write_text("# Our consortium\n" + tomlkit.dumps(table))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, kind, *_):
-        for name in list(self.processes):
-            self.kill(name)
-        self._stack.close()
-        for name, lines in self.logs.items() if kind else ():
-            print(f"--- {name}", *lines[-15:], sep="\n")
 
     def add_party(self, name):
         """Writes its key, its card and its data."""
@@ -104,12 +187,7 @@ class Cluster:
         else:
             fund(self.node, identity.address)
         if name.startswith("edge"):
-            # Bound but not listening, so that the edge can take the port and no line can.
-            held = self._stack.enter_context(socket.socket())
-            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            held.bind(("127.0.0.1", 0))
-            self.ports[name] = held.getsockname()[1]
-            url = f"https://127.0.0.1:{self.ports[name]}"
+            url = self.reserve_url(name)
         card = card_of(identity, name, url)
         (self.folder / f"{name}.card.toml").write_text(tomlkit.dumps(card))
         return card
@@ -139,68 +217,3 @@ class Cluster:
     @property
     def file(self):
         return FederationFile.load(self.path)
-
-    def start(self, name, *options, lying=False):
-        path = f"{name}.toml" if self.wired else self.path
-        role = ["edge"] if name.startswith("edge") else ["client", "--data", f"{name}.npz"]
-        self._spawn(name, [*role, path, "--key", f"{name}.json", *options], lying)
-
-    def kill(self, name):
-        process, reader = self.processes.pop(name)
-        process.kill()
-        process.join()
-        reader.join()
-
-    def pid(self, name):
-        return self.processes[name][0].pid
-
-    def finish(self, name, seconds=120):
-        """Waits for a process to end by itself, and gives its exit status."""
-        process, _ = self.processes[name]
-        process.join(seconds)
-        status = process.exitcode
-        self.kill(name)
-        return status
-
-    def run(self, *arguments, fails=False):
-        self.logs.pop("command", None)
-        self._spawn("command", arguments)
-        status, output = self.finish("command"), "\n".join(self.logs["command"])
-        assert status == fails, output
-        return output
-
-    def owner(self, action, *arguments, fails=False):
-        return self.run("owner", action, self.path, *arguments, "--key", "owner.json", fails=fails)
-
-    def wait(self, condition, seconds=90):
-        """Gives the first status that meets the condition."""
-        deadline = time.monotonic() + seconds
-        while not condition(status := self.contract.status()):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"still in round {status.round}, {status.phase.name}")
-            time.sleep(0.04)
-        return status
-
-    def await_log(self, name, text, since=0):
-        self.wait(lambda _: any(text in line for line in self.logs[name][since:]))
-
-    def state(self, name):
-        return next((self.folder / f"{name}.state").iterdir())
-
-    def _spawn(self, name, arguments, lying=False):
-        reading, writing = PROCESSES.Pipe(duplex=False)
-        process = PROCESSES.Process(
-            target=command, args=(arguments, self.folder, writing, lying), daemon=True
-        )
-        process.start()
-        writing.close()
-        lines = self.logs.setdefault(name, [])
-
-        def read():
-            with reading, open(reading.fileno(), errors="replace", closefd=False) as stream:
-                for line in stream:
-                    lines.append(line.rstrip())
-
-        reader = threading.Thread(target=read, daemon=True)
-        reader.start()
-        self.processes[name] = process, reader
