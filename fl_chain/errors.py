@@ -14,7 +14,7 @@ class UnusableUpdate(InputError):
 
 
 class SetupError(FlChainError):
-    """A program or a download that fl-chain needs is not to be had."""
+    """A program, a download or a port that fl-chain needs is not available."""
 
 
 class Refusal(FlChainError):
@@ -22,7 +22,7 @@ class Refusal(FlChainError):
 
 
 class ChainError(FlChainError):
-    """The chain's node failed or refused a request."""
+    """The RPC node failed or refused a request."""
 
 
 class OutOfEther(ChainError):

@@ -20,6 +20,7 @@ def fresh_path() -> Path:
 
 
 def latest_path() -> Path:
+    """The folder under `runs/` whose summary was written last."""
     summaries = sorted(Path("runs").glob(f"*/{SUMMARY}"), key=lambda path: path.stat().st_mtime)
     if not summaries:
         raise InputError("there is no run under runs/ to resume: name its folder with --out")
@@ -27,6 +28,7 @@ def latest_path() -> Path:
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
+    """A run's summary, or None if the folder has none. Refuses one of another format."""
     if not (path := folder / SUMMARY).exists():
         return None
     try:
@@ -39,5 +41,5 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 
 
 def stored_settings(folder: Path) -> dict[str, Any]:
-    """So that a resumed run need not repeat them."""
+    """The settings in a run's summary, so that a resumed run need not repeat them."""
     return dict((read_summary(folder) or {}).get("settings", {}))

@@ -18,6 +18,8 @@ SHIPPED = Path(__file__).parent / "artifacts"
 
 @dataclass(frozen=True)
 class Event:
+    """A decoded event, with the hash of the transaction that emitted it."""
+
     name: str
     args: dict[str, Any]
     transaction: str
@@ -67,8 +69,10 @@ def _in_order(parameter: Parameter, value: Any) -> Any:
 
 
 class Artifact:
-    """A compiled contract, from `NAME.json` with the keys `abi` and `bytecode`, as ours and
-    brownie's have."""
+    """A compiled contract, which encodes its calls and decodes its answers.
+
+    It is read from `NAME.json`, with the keys `abi` and `bytecode`, as our build and brownie write.
+    """
 
     def __init__(self, name: str, folder: Path = SHIPPED) -> None:
         path = folder / f"{name}.json"
@@ -92,7 +96,7 @@ class Artifact:
         return entry.topic[:4] + entry.encode(args)
 
     def decode_result(self, function: str, data: bytes) -> Any:
-        """A function's one value, or a dictionary of its several by their names."""
+        """Decodes what a function returned: its one value, or several in a dictionary by name."""
         entry = self._by_name[function]
         values = codec.decode(entry.output_types, data)
         if len(values) == 1:
@@ -122,6 +126,8 @@ class Artifact:
         return Event(entry.name, _by_name(entry.inputs, values), log["transactionHash"])
 
     def describe_revert(self, data: bytes) -> str:
+        """Turns a revert's data into text: `Error(arguments)`, or hex if the ABI lacks the
+        error."""
         entry = self._by_selector.get(data[:4])
         if entry is None:
             return f"0x{data.hex()}" if data else "no reason, or out of gas"

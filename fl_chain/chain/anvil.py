@@ -27,6 +27,7 @@ class Anvil:
 
 
 def anvil_binary() -> Path:
+    """The path of Anvil's program, from the npm package for this platform."""
     for binary in npm_modules("anvil", "Anvil").glob("@foundry-rs/anvil-*/bin/anvil*"):
         return binary
     raise SetupError("npm has no Anvil for this platform: pass rpc=URL of a development chain")
@@ -34,8 +35,8 @@ def anvil_binary() -> Path:
 
 @contextmanager
 def run_anvil(*options: str, port: int = 0) -> Iterator[Anvil]:
-    """Listens on a free loopback port, and enforces real chains' cap on a transaction's gas. On a
-    given `port`, web pages may call it too."""
+    """Runs Anvil on loopback for the length of the block, with real chains' cap on a transaction's
+    gas. It takes a free port unless given a `port`, which web pages may call too."""
     with tempfile.TemporaryDirectory(prefix="fl-chain-anvil-") as folder:
         log = Path(folder, "log")
         command = [str(anvil_binary()), "--port", str(port), "--host", "127.0.0.1"]

@@ -60,8 +60,8 @@ _Entry = TypedDict(
 
 
 class Archive:
-    """A header line, then a line for each transaction that the contract's node has sent. `kept`
-    lines are there already, from before that node."""
+    """Writes a run's chain to its folder: a header line, then a line for each transaction sent
+    through `contract.node`. For a resumed run, `kept` counts those that the file has already."""
 
     def __init__(self, folder: Path, contract: FederationContract, kept: int = 0) -> None:
         self._path, self._node, self._saved = folder / FILE_NAME, contract.node, 0
@@ -79,7 +79,7 @@ class Archive:
         self._path.write_text(json.dumps(header) + "\n", "utf-8")
 
     def update(self) -> int:
-        """Gives the count of transactions in the file."""
+        """Appends the transactions sent since the last call, and returns how many the file has."""
         lines = []
         for transaction in self._node.sent[self._saved :]:
             entry = entry_of(self._node, transaction.receipt) | {"raw": to_hex(transaction.raw)}
@@ -92,7 +92,7 @@ class Archive:
 
 
 def cut_chain(folder: Path, transactions: int) -> None:
-    """Drops all but the first `transactions`."""
+    """Cuts a run folder's chain back to its first `transactions`, for a run that resumes."""
     with (folder / FILE_NAME).open("r+b") as file:
         lines = list(islice(file, 1 + transactions))
         if len(lines) <= transactions or not lines[-1].endswith(b"\n"):
@@ -101,6 +101,7 @@ def cut_chain(folder: Path, transactions: int) -> None:
 
 
 def entry_of(node: Node, receipt: dict[str, Any]) -> dict[str, Any]:
+    """The archive's entry for a mined transaction, without its signed bytes."""
     block = node.request("eth_getBlockByNumber", receipt["blockNumber"], False)
     return {
         "hash": receipt["transactionHash"],
@@ -116,7 +117,7 @@ def entry_of(node: Node, receipt: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_archive(folder: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The header and the transactions."""
+    """Reads and validates a run folder's chain, and returns its header and its transactions."""
     path = folder / FILE_NAME
     try:
         with path.open("rb") as file:
@@ -162,6 +163,7 @@ def restore_chain(folder: str | Path, port: int = 0) -> Iterator[FederationContr
 
 
 def _replay(node: Node, entry: dict[str, Any], height: int) -> None:
+    """Mines an entry in its original block and at its original time, and checks the outcome."""
     development.fund(node, Address(from_hex(entry["from"])))
     for _ in range(height + 1, entry["block"]):
         node.request("evm_mine", entry["timestamp"])

@@ -23,6 +23,8 @@ _STATUS_TRIES = 5
 
 
 class FederationContract(Deployed):
+    """Reads a deployed federation's rounds, and sends the transactions that play them."""
+
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
         super().__init__(node, address, Artifact("Federation", artifacts))
         self._artifacts = artifacts
@@ -76,10 +78,11 @@ class FederationContract(Deployed):
                 recent = dict(list(self._seatings.items())[-3:])
                 self._seatings = {**recent, struct["seats"]: seating}
                 return Status.decode(struct, seating)
-        raise ChainError("the chain changed while its roster was read")
+        raise ChainError("the chain changed while a round's seating was read")
 
     def confirmed(self, status: Status, confirmations: int) -> Status | None:
-        """The status that many blocks earlier; None if that is before the deployment."""
+        """The status `confirmations` blocks before this one; None if that precedes the
+        deployment."""
         try:
             return self.status(max(status.block - confirmations, 0)) if confirmations else status
         except NoContract:
@@ -109,6 +112,7 @@ class FederationContract(Deployed):
         self._transact(sender, "openRound")
 
     def record(self, sender: Identity, number: int, uploads: Sequence[Upload]) -> None:
+        """Records a batch of uploads' signed manifest hashes and norms."""
         batch = [
             {
                 **_record_struct(Record(upload.seat, upload.norm, upload.manifest_hash)),
@@ -120,15 +124,18 @@ class FederationContract(Deployed):
         self._transact(sender, "record", number, batch)
 
     def attest(self, edge: Identity, status: Status, seats: Sequence[Seat]) -> None:
+        """Tells the contract which seats' uploads this edge holds and has verified."""
         self._transact(edge, "attest", status.round, status.records, bitmap(seats))
 
     def post(self, edge: Identity, status: Status, shares: bytes) -> None:
         self._transact(edge, "post", status.round, status.seal, shares)
 
     def resolve(self, sender: Identity, number: int, agreement: Agreement) -> None:
+        """Has the contract reconstruct one chunk of the measurements from posts that agree."""
         self._transact(sender, "resolve", number, _agreement_struct(agreement))
 
     def challenge(self, sender: Identity, number: int, agreement: Agreement, edge: int) -> None:
+        """Has the contract name an edge whose post departs from those that agree."""
         self._transact(sender, "challenge", number, _agreement_struct(agreement), edge)
 
     def filter(self, sender: Identity, number: int, log: RoundLog) -> None:
@@ -140,9 +147,11 @@ class FederationContract(Deployed):
         self._transact(edge, "vote", status.round, status.weights_hash, model_hash)
 
     def report_stale_opening(self, edge: Identity, number: int, weights_hash: bytes) -> None:
+        """Reports that this edge opened a sum under weights that a reorganisation has replaced."""
         self._transact(edge, "reportStaleOpening", number, weights_hash)
 
     def advance(self, sender: Identity, number: int) -> None:
+        """Seals a round whose time to attest is over, or aborts one that has no weights in time."""
         self._transact(sender, "advance", number)
 
 

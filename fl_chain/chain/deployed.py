@@ -10,11 +10,12 @@ from fl_chain.protocol.parameters import Address
 
 
 class NoContract(ChainError):
-    pass
+    """The chain has no contract at the address, or had none yet at the block that was asked for."""
 
 
 class Deployed:
-    """Anyone reads; a transaction takes the identity that sends it."""
+    """The base of each contract's bindings. Reading needs no key, a transaction takes the identity
+    that sends it, and a revert raises `Reverted` with its decoded reason."""
 
     def __init__(self, node: Node, address: Address, artifact: Artifact) -> None:
         self.node, self.address, self.artifact = node, address, artifact
@@ -42,6 +43,7 @@ class Deployed:
 
 
 def create(node: Node, sender: Identity, artifact: Artifact, *args: object) -> Address:
+    """Deploys a contract with these constructor arguments, and returns its address."""
     data = artifact.encode_deployment(*args)
     receipt = _send(node, artifact, sender, None, data, "its deployment").receipt
     return Address(from_hex(receipt["contractAddress"]))

@@ -1,4 +1,4 @@
-"""Transactions on a real chain: fees of every kind, and ones that stick or are replaced."""
+"""Sends transactions on a real chain, where fees change and a transaction can get stuck."""
 
 import logging
 import time
@@ -28,13 +28,15 @@ def ether(wei: int) -> str:
 
 @dataclass(frozen=True)
 class Fees:
-    """In wei for each gas. Before EIP-1559 a chain has no `tip`, and `most` is the price."""
+    """What a transaction offers, in wei for each gas. Before EIP-1559 a chain has no `tip`, and
+    `most` is the price."""
 
     most: int
     tip: int | None
 
     def raised(self, market: "Fees") -> "Fees":
-        """geth and Besu take a replacement that offers a tenth more of both."""
+        """The fees of a replacement: a quarter more, and no less than the market's. geth and Besu
+        ask for a tenth more of both."""
         most, tip = (value + -(-value // 4) for value in (self.most, self.tip or 0))
         return Fees(max(most, market.most), None if market.tip is None else max(tip, market.tip))
 
@@ -45,8 +47,10 @@ class Fees:
 
 
 class LiveNode(Node):
-    """An account has one transaction under way, under the first nonce that is not mined. So a
-    restart needs no memory: whatever was left in the pool is replaced, or is mined first.
+    """An RPC node of a real chain, through which a stuck transaction is sent again.
+
+    An account has one transaction under way, under the first nonce that is not mined. So a restart
+    needs no memory: whatever was left in the pool is replaced, or is mined first.
 
     After `patience` seconds a transaction is sent again with higher fees, up to `max_fee`.
     """
@@ -92,7 +96,7 @@ class LiveNode(Node):
         return not any(self.request("eth_getTransactionByHash", hash_) for hash_ in versions)
 
     def _gas(self, account: Address, to: Address | None, data: bytes) -> int:
-        """Raises the revert of a transaction that would fail, before it costs anything."""
+        """Estimates the gas, with a margin. A transaction that would fail raises here, for free."""
         call = {"from": to_hex(account), "data": to_hex(data)} | ({"to": to_hex(to)} if to else {})
         estimate = int(self.request("eth_estimateGas", call), 16)
         return min(estimate + estimate // 8 + _SPARE_GAS, self.gas_limit)
@@ -104,7 +108,7 @@ class LiveNode(Node):
         return Fees(min(fees.most, self._max_fee), fees.tip)
 
     def _market(self) -> Fees:
-        # Of a header, only this is read: proof-of-authority chains bend the rest.
+        # Only the base fee is read: proof-of-authority chains bend the rest of a header.
         base = self.request("eth_getBlockByNumber", "latest", False).get("baseFeePerGas")
         price = self.gas_price()
         if base is None or price == 0:
@@ -123,6 +127,7 @@ class LiveNode(Node):
     def _await(
         self, account: Address, nonce: int, versions: dict[str, bytes], seconds: float
     ) -> Transaction | None:
+        """Waits for any version to be mined. None if the nonce is still free after `seconds`."""
         deadline, pause = time.monotonic() + seconds, 0.005
         while True:
             # A node may count the nonce a moment before it has indexed the receipt.

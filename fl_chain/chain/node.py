@@ -66,8 +66,11 @@ def from_hex(text: str) -> bytes:
 
 
 class Node:
-    """Speaks to the node directly: a round makes hundreds of small requests, and web3's layers
-    cost several times what the node spends on one. Its own `send` suits a development chain."""
+    """A connection to one RPC node. Its `send` suits a development chain; `LiveNode` has another.
+
+    It does not use web3: a round makes hundreds of small requests, and web3's layers cost several
+    times what the RPC node spends on one. `sent` lists the transactions mined through `send_raw`.
+    """
 
     def __init__(self, url: str, timeout: float = _TIMEOUT_SECONDS) -> None:
         if not url.startswith(("http://", "https://")):
@@ -85,6 +88,7 @@ class Node:
         self._pool.clear()
 
     def request(self, method: str, *params: object) -> Any:
+        """Makes one JSON-RPC call. Raises `RpcError` if refused, and `ChainError` if unanswered."""
         body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         try:
             response = self._pool.request("POST", self.url, json=body, headers=self._headers)
@@ -100,8 +104,11 @@ class Node:
     def logs(
         self, addresses: Sequence[Address], topics: list[Any], first: int, last: int
     ) -> list[dict[str, Any]]:
-        """In pages. Nodes limit the blocks or the results of a query, and each says so in its own
-        words, so any refusal halves the page."""
+        """Fetches these contracts' logs from block `first` to `last`, a page at a time.
+
+        RPC nodes limit the blocks or the results of a query, and each says so in its own words, so
+        any refusal halves the page.
+        """
         found: list[dict[str, Any]] = []
         while first <= last:
             end = min(first + self._page - 1, last)
@@ -133,8 +140,11 @@ class Node:
 
     @cached_property
     def gas_limit(self) -> int:
-        """Every transaction offers this much: unused gas is free, and an estimate can be overtaken
-        by another edge's transaction, as when an attestation turns out to seal the round."""
+        """The most gas that a transaction may have.
+
+        `Node.send` always offers this much: unused gas is free, and an estimate can be overtaken by
+        another edge's transaction, as when an attestation turns out to seal the round.
+        """
         block = self.request("eth_getBlockByNumber", "latest", False)
         return min(TRANSACTION_GAS_CAP, int(block["gasLimit"], 16))
 
@@ -142,6 +152,7 @@ class Node:
         return int(self.request("eth_gasPrice"), 16)
 
     def send(self, sender: Identity, to: Address | None, data: bytes) -> Transaction:
+        """Signs and sends a transaction, and waits until it is mined. With no `to`, it deploys."""
         fields = {"nonce": self.nonce(sender.address), "gas": self.gas_limit}
         return self.send_raw(self.sign(sender, to, data, **fields, gasPrice=self.gas_price()))
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 from fl_chain.chain.round_log import RoundLog
 from fl_chain.protocol.parameters import Address, ClientId, Seat, Seating
 
-# `Outcomes` needs no others, so a caller may leave out the large ones.
+# The only events that `Outcomes` reads, so a caller need not fetch the large ones.
 OUTCOME_EVENTS = (
     "ManifestRecorded",
     "RoundSealed",
@@ -19,7 +19,8 @@ OUTCOME_EVENTS = (
 
 
 class Outcome(StrEnum):
-    """The first two hold only until the round is sealed. `status --json` prints these values."""
+    """What became of a client in a round. The first two hold only until the round is sealed.
+    `status --json` prints these values."""
 
     AWAITED = "not recorded yet"
     RECORDED = "recorded"
@@ -72,7 +73,7 @@ class Outcomes:
         return iter(self._clients)
 
     def of(self, account: Address) -> ClientOutcome | None:
-        """None for an account that the round did not invite."""
+        """This account's outcome, or None if the round did not invite it."""
         return self._by_account.get(account)
 
     def ids(self, outcome: Outcome) -> list[ClientId]:

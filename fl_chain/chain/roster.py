@@ -13,7 +13,7 @@ from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.parameters import Address, ClientId, Deadlines, EdgeKeys, Seating, Thresholds
 
 UNLIMITED = 2**32 - 1
-# So many enrolments fit a transaction, and so many members an answer.
+# How many enrolments fit one transaction, and how many members one call's answer.
 _BATCH, _PAGE = 100, 1000
 
 
@@ -27,7 +27,7 @@ class Enrolment:
 
 @dataclass(frozen=True)
 class Standing:
-    """A client, and in how many rounds it was flagged, and rejected."""
+    """A client as the roster has it, with the counts of rounds that flagged and rejected it."""
 
     account: Address
     size: int
@@ -115,6 +115,7 @@ class RosterContract(Deployed):
     def deploy(
         cls, node: Node, owner: Identity, charter: Struct, membership: Membership, artifacts: Path
     ) -> "RosterContract":
+        """Deploys a roster. Clients that do not fit the first transaction are enrolled after it."""
         first = membership.amendment(sorted(membership.clients)[:_BATCH], [])
         address = create(node, owner, Artifact("Roster", artifacts), charter, first)
         roster = cls(node, address, artifacts)
@@ -149,7 +150,7 @@ class RosterContract(Deployed):
         return decode_seating(chain_id, federation, self._charter, terms, edges, clients, seats)
 
     def standings(self) -> list[Standing]:
-        """The record of every client ever enrolled, by id."""
+        """The standing of every client ever enrolled, by id."""
         found: list[Standing] = []
         while True:
             page = self._call("members", len(found), _PAGE)
@@ -178,6 +179,7 @@ class RosterContract(Deployed):
         )
 
     def serve(self, owner: Identity, federation: Address, watermarks: Address) -> None:
+        """Ties a new roster to its federation's and its watermarks' contracts."""
         self._transact(owner, "serve", federation, watermarks)
 
     def amend(self, owner: Identity, wanted: Membership) -> None:
@@ -186,7 +188,7 @@ class RosterContract(Deployed):
         changed = sorted(i for i, client in wanted.clients.items() if enrolled.get(i) != client)
         removed = sorted(enrolled.keys() - wanted.clients.keys())
         while True:
-            # Those who come, before those who go: each step must leave enough clients.
+            # Enrol before removing: each transaction must leave enough clients.
             coming, changed = changed[:_BATCH], changed[_BATCH:]
             going, removed = ([], removed) if changed else (removed[:_BATCH], removed[_BATCH:])
             self._transact(owner, "amend", wanted.amendment(coming, going))
@@ -194,6 +196,7 @@ class RosterContract(Deployed):
                 return
 
     def hand_over(self, owner: Identity, successor: Address) -> None:
+        """Offers the ownership to `successor`, who must then call `take_over`."""
         self._transact(owner, "transferOwnership", successor)
 
     def take_over(self, successor: Identity) -> None:

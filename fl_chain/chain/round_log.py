@@ -74,22 +74,22 @@ class RoundLog:
 
     @property
     def flags(self) -> dict[Seat, int]:
-        """Each outlier's score, as the contract has it: with 18 decimals."""
+        """Each outlier's score, as the contract's integer with 18 decimals."""
         return self._table("ClientFlagged", "client", "score")
 
     @property
     def flagged(self) -> dict[Seat, float]:
-        """Each outlier's score."""
+        """Each outlier's score, as a float."""
         return {seat: score / ONE for seat, score in self.flags.items()}
 
     @property
     def rejected(self) -> dict[Seat, str]:
-        """Why each rejected client was."""
+        """The reason for each rejection, by seat."""
         return self._table("ClientRejected", "client", "reason")
 
     @property
     def named(self) -> dict[int, str]:
-        """Why each named edge was."""
+        """The reason for which each named edge was named."""
         return self._table("EdgeNamed", "edge", "reason")
 
     @property

@@ -10,6 +10,8 @@ from fl_chain.protocol.upload import Invitation
 
 
 class Phase(IntEnum):
+    """How far a round has got, numbered as in the contract."""
+
     IDLE = 0
     RECORDING = 1
     ATTESTING = 2

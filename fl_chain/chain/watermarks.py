@@ -15,6 +15,9 @@ from fl_chain.protocol.parameters import Address
 
 @dataclass(frozen=True)
 class Mark:
+    """A registered watermark. `root` commits to its triggers, of which there are `triggers`, and
+    `after_round` is the latest round that had opened when it was registered."""
+
     id: int
     owner: Address
     after_round: int
@@ -26,18 +29,25 @@ class Mark:
 
 @dataclass(frozen=True)
 class Binding:
+    """The committed model whose hash fixes a mark's labels, and the round that committed it."""
+
     round: int
     model_hash: bytes
 
 
 @dataclass(frozen=True)
 class Reveal:
+    """One revealed trigger: its hash, its salt, and the Merkle proof that the mark's root has
+    it."""
+
     input_hash: bytes
     salt: bytes
     proof: list[bytes]
 
 
 class WatermarksContract(Deployed):
+    """Registers a federation's marks, looks them up, and checks their revealed triggers."""
+
     def __init__(self, federation: FederationContract) -> None:
         super().__init__(federation.node, federation.registry.watermarks(), Artifact("Watermarks"))
         self._federation = federation
@@ -58,7 +68,7 @@ class WatermarksContract(Deployed):
         )
 
     def lookup(self, owner: Address, root: bytes) -> Mark | None:
-        """The earliest such registration."""
+        """The earliest mark that this owner registered with this root, or None."""
         marks = map(self.mark, range(self._call("count")))
         return next((mark for mark in marks if (mark.owner, mark.root) == (owner, root)), None)
 
@@ -68,7 +78,8 @@ class WatermarksContract(Deployed):
         return mark
 
     def binding(self, mark: Mark) -> Binding | None:
-        """None until a round that opened after the registration has committed a model."""
+        """The first model committed by a round that opened after the mark was registered. None
+        until there is one."""
         federation = self._federation
         for number in range(mark.after_round + 1, federation.status().round + 1):
             if (past := federation.past(number)).phase == Phase.COMMITTED:
@@ -77,6 +88,8 @@ class WatermarksContract(Deployed):
         return None
 
     def bound(self, owner: Address, root: bytes) -> Binding:
+        """The binding of this owner's mark. Raises `InputError` if it is unregistered or
+        unbound."""
         if (binding := self.binding(self.find(owner, root))) is None:
             raise InputError("no model has been committed since this key was registered")
         return binding
@@ -90,7 +103,7 @@ class WatermarksContract(Deployed):
     def reveal(
         self, sender: Identity, id_: int, binding: Binding, first: int, reveals: Sequence[Reveal]
     ) -> None:
-        """Puts revealed triggers on record."""
+        """Publishes revealed triggers on the chain."""
         self._transact(sender, "open", *_arguments(id_, binding, first, reveals))
 
 

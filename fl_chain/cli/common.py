@@ -32,6 +32,7 @@ def commands(help_text: str | None = None) -> typer.Typer:
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
+    """Ends the program with one line, and no traceback, for an error that a user can act on."""
     try:
         yield
     except (FlChainError, OSError) as error:

@@ -26,7 +26,8 @@ Contract = Annotated[str | None, typer.Option(metavar="ADDRESS", help="The feder
 def live(
     target: Path | None, rpc: str | None, contract: str | None
 ) -> "tuple[FederationContract, dict[str, str]] | None":
-    """The contract, and its members' names; None if the target is a run folder."""
+    """Finds the live federation that the arguments name. Returns its contract and its members'
+    names, or None if the target is a run folder."""
     if target and contract:
         raise InputError("give a folder or a file, or --rpc and --contract, but not both")
     if target and target.is_dir():

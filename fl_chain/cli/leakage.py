@@ -18,7 +18,7 @@ app = commands("How much of a client's data can be reconstructed, in nats an exa
 
 Eigenvalues = Annotated[
     str | None,
-    typer.Option(metavar="A,B,…", help="A covariance's, in place of the first client's data."),
+    typer.Option(metavar="A,B,…", help="Use this spectrum, not the first client's data."),
 ]
 Positive = Annotated[float, typer.Argument(min=1e-30, max=1e30)]
 

@@ -116,7 +116,7 @@ def remove(
 def rotate(
     file: File,
     name: Annotated[str, typer.Argument(metavar="NAME")],
-    card: Annotated[Path, typer.Argument(metavar="CARD.TOML", help="The new key's.")],
+    card: Annotated[Path, typer.Argument(metavar="CARD.TOML", help="The new key's card.")],
     key: Key,
     rpc: Rpc = None,
     max_fee: MaxFee = MAX_FEE,

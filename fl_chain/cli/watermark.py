@@ -43,6 +43,8 @@ MarkFile = Annotated[
 
 @dataclass(frozen=True)
 class _Suspect:
+    """The model to test for marks, as the command line names it."""
+
     target: Path | None
     model: Path | None
     architecture: str | None
@@ -74,6 +76,7 @@ class _Suspect:
 def _watermarks(
     target: Path | None, rpc: str | None, contract: str | None
 ) -> Iterator["WatermarksContract"]:
+    """Yields the watermarks' contract of a live federation, or of a run folder's replayed chain."""
     from fl_chain.chain.archive import restore_chain
     from fl_chain.chain.watermarks import WatermarksContract
 

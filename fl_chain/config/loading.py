@@ -19,6 +19,7 @@ _OTHER_WORDS = {"lr": "rate", "learning_rate": "rate", "batch_size": "batch", "t
 
 
 def layers(path: Path | None, assignments: Sequence[str]) -> list[Mapping[str, Any]]:
+    """The settings of a file and then of each `key=value`, in the order in which they apply."""
     return [resolved(path, read_toml(path)) if path else {}, *map(assignment, assignments)]
 
 
@@ -34,7 +35,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def resolved(path: Path, table: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of the file at `path`, with the files that they name found."""
+    """Flattens the settings of the file at `path`, and finds the files that they name beside it."""
     values: dict[str, Any] = {}
     for key, value in flatten(table):
         if key in values:
@@ -44,7 +45,7 @@ def resolved(path: Path, table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _beside(folder: Path, value: Any) -> Any:
-    """A file that a settings file names may lie beside it."""
+    """Points a setting at the file in `folder` that it names, if there is one."""
     if isinstance(value, list):
         return [_beside(folder, item) for item in value]
     module, colon, function = str(value).rpartition(":")
@@ -57,6 +58,7 @@ def _beside(folder: Path, value: Any) -> Any:
 
 
 def assignment(text: str) -> dict[str, Any]:
+    """Parses one `key=value`. The value stays text, except under `FREE_KEYS`."""
     key, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"a setting is written key=value, as in rounds=5, not {text!r}")
@@ -68,6 +70,7 @@ def assignment(text: str) -> dict[str, Any]:
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields nested tables' values under dotted keys, in lower case and with `_` for `-`."""
     for name, value in table.items():
         typed = prefix + str(name).strip()
         key = typed.lower().replace("-", "_")
@@ -80,6 +83,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def nearest_key(key: str, known: Mapping[str, Any]) -> str:
+    """The known key to suggest in place of an unknown one."""
     name = key.rpartition(".")[2]
     name = _OTHER_WORDS.get(name, name)
     related = [k for k in known if k.startswith(f"{key}.") or k.rpartition(".")[2] == name]

@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Listening:
-    """Without `address`, the port of the edge's URL. With `plain`, a proxy does the TLS."""
+    """How an edge listens. Without `address`, it takes the port of its URL. With `plain`, a proxy
+    does the TLS; with `certificate` and `key`, those replace the edge's own."""
 
     address: str | None = None
     certificate: Path | None = None
@@ -32,6 +33,7 @@ class Listening:
 
 
 def run_edge(party: Party, listening: Listening, state: Path | None) -> None:
+    """Runs an edge until the process is stopped. `state` overrides its default folder."""
     party.join()
     host, port, context = _socket(party, listening)
     scheduler = ThreadedScheduler()
@@ -50,7 +52,7 @@ def run_edge(party: Party, listening: Listening, state: Path | None) -> None:
                 "%s listens on %s:%d, with its state in %s", party.account, host, port, folder
             )
             # A refusal's traceback holds a round's seeds and files until the collector runs, so
-            # it runs every round; this leaves it little to look at.
+            # the loop collects every round. Freezing what exists now keeps that quick.
             gc.freeze()
             while True:
                 scheduler.wake.clear()
@@ -92,6 +94,7 @@ def _describe(edge: Edge) -> str:
 
 
 def _socket(party: Party, listening: Listening) -> tuple[str, int, ssl.SSLContext | None]:
+    """The host, the port and the TLS context to listen with, checked against the edge's entry."""
     entries = [edge for edge in party.file.plan.edge if edge.account == party.identity.address]
     if not entries:
         raise InputError(

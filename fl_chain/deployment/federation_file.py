@@ -40,7 +40,7 @@ def describe(differences: Iterable[Difference]) -> str:
 
 
 def lowered(table: Any) -> Any:
-    """Keys in any letter case."""
+    """Puts every key of a nested table in lower case, with `_` for `-`."""
     if isinstance(table, list):
         return list(map(lowered, table))
     if isinstance(table, Mapping):
@@ -50,7 +50,8 @@ def lowered(table: Any) -> Any:
 
 @dataclass(frozen=True)
 class FederationFile:
-    """`written` are the settings as they stand in the file."""
+    """The federation's file, parsed and checked. `plan` has its chain, deadlines, schema and
+    members, and `written` the other settings as they stand in the file."""
 
     path: Path
     plan: Plan
@@ -118,7 +119,8 @@ class FederationFile:
         return json.dumps(present, sort_keys=True, separators=(",", ":")).encode()
 
     def differences(self, membership: Membership) -> list[Difference]:
-        """The list of clients and `rounds` may differ: they change often, and bind no party."""
+        """Compares the file with the roster. The list of clients and `rounds` are left out: they
+        change often, and bind no party."""
         deadlines = [
             {f"deadlines.{name}": f"{seconds} s" for name, seconds in asdict(given).items()}
             for given in (self.deadlines, membership.deadlines)
@@ -130,7 +132,7 @@ class FederationFile:
         ]
 
     def pinned_differences(self, terms: Seating | Membership) -> list[Difference]:
-        """In what a client's privacy rests on."""
+        """Compares what a client's privacy rests on: the edges, their keys, f, t and e."""
         counts = [
             {"hostile_clients": c.hostile, "colluding_edges": c.colluding, "faulty_edges": c.faulty}
             for c in (self.thresholds, terms.thresholds)
@@ -147,6 +149,7 @@ class FederationFile:
         return _differences(*counts) + edges
 
     def training_differences(self, on_chain: bytes) -> list[Difference]:
+        """Compares the file's training settings with the JSON that the roster holds."""
         try:
             return _differences(json.loads(self.agreed()), dict(json.loads(on_chain)))
         except (ValueError, TypeError):

@@ -20,7 +20,8 @@ _GUESSABLE = 2**128
 
 
 def passphrase(file: Path | None, key: Path, *, new: bool = False) -> str:
-    """From a file, the environment or the terminal; never from an argument: others see those."""
+    """Reads a key's passphrase from a file, the environment or the terminal. It is never an
+    argument, as other users can see those. A `new` one must not be empty."""
     if file:
         text = file.read_text("utf-8-sig").rstrip("\r\n")
     elif PASSPHRASE_VARIABLE in os.environ:
@@ -39,6 +40,7 @@ def passphrase(file: Path | None, key: Path, *, new: bool = False) -> str:
 
 
 def create_key(path: Path, passphrase_file: Path | None) -> Identity:
+    """Makes a new key and saves it, encrypted. It never overwrites a file."""
     if path.exists():
         raise InputError(f"{path} exists, and a key is never overwritten: choose another name")
     identity, secret = Identity(), passphrase(passphrase_file, path, new=True)
@@ -49,6 +51,7 @@ def create_key(path: Path, passphrase_file: Path | None) -> Identity:
 
 
 def load_key(path: Path, passphrase_file: Path | None) -> Identity:
+    """Decrypts a keystore, and warns if other users can read the file."""
     try:
         stored = json.loads(path.read_text("utf-8-sig"))
         identity = Identity(keystore.decrypt(stored, passphrase(passphrase_file, path)))
@@ -68,11 +71,12 @@ def load_key(path: Path, passphrase_file: Path | None) -> Identity:
 
 
 def development_accounts() -> set[Address]:
-    """Those whose keys are printed in the documentation of Ethereum's tools."""
+    """The accounts whose keys are printed in the documentation of Ethereum's tools."""
     lines = Path(__file__).with_name("development_accounts.txt").read_text("ascii").splitlines()
     return {Address(bytes.fromhex(line[2:])) for line in lines if line.startswith("0x")}
 
 
 def is_guessable(identity: Identity) -> bool:
+    """Whether a key looks made up: a small number, or one with few distinct bytes."""
     secret = identity.signing_secret
     return int.from_bytes(secret, "big") < _GUESSABLE or len(set(secret)) < 8

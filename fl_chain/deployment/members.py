@@ -24,6 +24,7 @@ def _seconds(value: object) -> int:
 
 
 def as_account(value: object) -> bytes:
+    """Parses an Ethereum address. One in mixed case must pass its checksum."""
     text = value.strip() if isinstance(value, str) else ""
     if not is_hex_address(text):
         raise ValueError('it should be an address in quotes, as "0x" and 40 digits')
@@ -39,6 +40,7 @@ def _word(value: object) -> bytes:
 
 
 def checked_url(url: str) -> str:
+    """Checks an edge's URL. Plain HTTP is allowed only on loopback."""
     parts = urlsplit(url.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("it should look like https://edge.example.org:8443")
@@ -58,6 +60,8 @@ class _Table(BaseModel):
 
 
 class ChainEntry(_Table):
+    """The `[chain]` table. `deploy` fills in `id` and `contract`."""
+
     rpc: str
     id: int | None = None
     contract: Account | None = None
@@ -76,6 +80,9 @@ class ClientEntry(_Table):
 
 
 class EdgeEntry(_Table):
+    """An `[[edge]]` table. `certificate` is the SHA-256 of its TLS certificate, if that is
+    pinned."""
+
     name: Name
     account: Account
     sealing_key: Word
@@ -91,6 +98,8 @@ class Card(_Table):
 
 
 class Plan(Card):
+    """The tables of a federation's file that are not training settings."""
+
     format: Literal[1] = 1
     chain: ChainEntry
     deadlines: DeadlinesEntry = DeadlinesEntry()
@@ -98,6 +107,7 @@ class Plan(Card):
 
 
 def card_of(identity: Identity, name: str, url: str | None) -> dict[str, Any]:
+    """A party's card: an edge's if it has a `url`, and otherwise a client's."""
     entry = {"name": name, "account": to_checksum_address(identity.address)}
     if url is None:
         return {"client": [entry]}

@@ -20,7 +20,8 @@ _PROBLEM_SECONDS = 30
 
 
 class EdgeMonitor:
-    """`wake` is set whenever a request may have given the edge something to do."""
+    """Keeps an edge's health and metrics. It sets `wake` whenever a request may have given the edge
+    something to do."""
 
     def __init__(
         self, edge: EdgeState, node: LiveNode, folder: Path, wake: threading.Event
@@ -66,7 +67,8 @@ class EdgeMonitor:
             self._wake.set()
 
     def note(self, trouble: Exception) -> None:
-        """The log gets the details; anyone may read the health."""
+        """Lists a failure in the health for a while. Anyone may read that, so only the log gets the
+        details."""
         if isinstance(trouble, OutOfEther):
             problem = "its account is out of ether"
         elif isinstance(trouble, ChainError):
@@ -80,6 +82,7 @@ class EdgeMonitor:
         self._problems[problem] = time.monotonic() + _PROBLEM_SECONDS
 
     def refresh(self) -> None:
+        """Reads the account's balance again, if the last reading is old."""
         if time.monotonic() > self._balance_at + _BALANCE_SECONDS:
             self._balance = self._node.balance(self._edge.identity.address)
             self._balance_at = time.monotonic()

@@ -31,7 +31,8 @@ Document = Any  # tomlkit's, which keeps the comments and the order of a file
 
 
 def deploy(owner: Party, artifacts: Path = SHIPPED) -> str:
-    """Gives the contract's address."""
+    """Deploys the file's federation, and returns the contract's address. That goes into the file
+    too, with the chain's id and f, t and e."""
     file, document = owner.file, _document(owner.file.path)
     if file.plan.chain.contract:
         raise InputError(f"{file.path} names a contract already: remove that line to start anew")
@@ -62,8 +63,11 @@ def amend(
     assignments: Sequence[str] = (),
     go_on: bool = False,
 ) -> None:
-    """`edit` changes the file, and may give the old account of each client that has a new one. A
-    federation that was stopped stays so, but for `go_on`."""
+    """Changes the federation's file, and amends the roster to match.
+
+    `edit` changes the document, and may return each rekeyed client's old account under its new one.
+    `assignments` are further `key=value` settings. A stopped federation stays so, unless `go_on`.
+    """
     roster, path = owner.contract.registry, owner.file.path
     _check_owner(owner)
     document = _document(path)
@@ -87,6 +91,8 @@ def amend(
 
 
 def enrol(cards: Sequence[Path]) -> Callable[[Document], None]:
+    """An edit for `amend` that adds the members on these cards."""
+
     def edit(document: Document) -> None:
         for role, entry in (entry for card in cards for entry in _entries(card)):
             document[_spelled(document, role)].append(entry)
@@ -95,6 +101,8 @@ def enrol(cards: Sequence[Path]) -> Callable[[Document], None]:
 
 
 def remove(names: Sequence[str]) -> Callable[[Document], None]:
+    """An edit for `amend` that removes members, given by name or account."""
+
     def edit(document: Document) -> None:
         for name in names:
             _, listed, place = _find(document, name)
@@ -104,6 +112,9 @@ def remove(names: Sequence[str]) -> Callable[[Document], None]:
 
 
 def rotate(name: str, card: Path) -> Callable[[Document], Mapping[Address, Address]]:
+    """An edit for `amend` that gives a member the keys on a card. A client keeps its id and
+    size."""
+
     def edit(document: Document) -> Mapping[Address, Address]:
         role, listed, place = _find(document, name)
         entries = _entries(card)
@@ -118,15 +129,15 @@ def rotate(name: str, card: Path) -> Callable[[Document], Mapping[Address, Addre
 
 
 def stop(owner: Party) -> None:
-    """A round that is under way is played to its end."""
+    """Lets no further round open. A round that is under way is played to its end."""
     roster = owner.contract.registry
     _check_owner(owner)
     roster.amend(owner.identity, replace(roster.membership(), models=0))
 
 
 def publish(owner: Party, make_model: Callable[[], Model]) -> tuple[Model, dict[str, str]]:
-    """Commits the first model and hands it to the edges; says why any did not take it. It is saved
-    beside the file first, so that this can be repeated."""
+    """Commits the first model and hands it to the edges. Returns it, with each refusal by the
+    edge's name. The model is saved beside the file first, so that this can be repeated."""
     _check_owner(owner)
     status = owner.join()
     saved = owner.file.path.with_suffix(".first.safetensors")
@@ -158,6 +169,7 @@ def _check_owner(party: Party) -> None:
 
 
 def _membership(file: FederationFile, ids: Mapping[Address, ClientId], next_id: int) -> Membership:
+    """The membership that the file describes. Clients not in `ids` get ids from `next_id` on."""
     fresh = map(ClientId, count(next_id))
     clients = {
         ids[client.account] if client.account in ids else next(fresh): Enrolment(
@@ -174,7 +186,8 @@ def _document(path: Path) -> Document:
 
 
 def _parsed(path: Path, document: Document) -> FederationFile:
-    """A schema that the file names moves into it, so that parties need no second file."""
+    """Parses a document, after copying into it any schema file that it names, so that parties need
+    no second file."""
     if named := FederationFile.of(path, document.unwrap()).settings().data.schema_file:
         from fl_chain.learning.data.schema import Schema
 
@@ -211,7 +224,7 @@ def _assign(document: Document, values: Mapping[str, Any]) -> None:
 
 
 def _spelled(table: Mapping[str, Any], key: str) -> str:
-    """As the file has it."""
+    """A key as the file spells it, which may be in another letter case or with hyphens."""
     return next((typed for typed in table if typed.lower().replace("-", "_") == key), key)
 
 

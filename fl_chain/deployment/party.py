@@ -39,7 +39,8 @@ _RETRY_SECONDS, _COMMAND_SECONDS = 1, 3600
 
 @dataclass
 class Reader:
-    """Anyone with the federation's file. `rpc` is a node of its own, in place of the file's."""
+    """Reads a federation's chain, which takes its file and no key. `rpc` replaces the file's RPC
+    node."""
 
     file: FederationFile
     rpc: str | None = None
@@ -65,6 +66,7 @@ class Reader:
             )
 
     def differences(self) -> list[Difference]:
+        """Every way in which the file's terms, edges or rule differ from the chain's."""
         roster, rule = self.contract.registry, self.file.settings().rule
         found = self.file.differences(roster.membership())
         if rule in RULES and (on_chain := roster.rule().name()) != rule:
@@ -74,6 +76,8 @@ class Reader:
 
 @dataclass(kw_only=True)
 class Party(Reader):
+    """A `Reader` with a key: the owner, an edge or a client."""
+
     key: Path
     passphrase_file: Path | None = None
     _model_bytes: int = 0
@@ -95,6 +99,8 @@ class Party(Reader):
         raise InputError(f"{self.key} is {self.account}, which is not enrolled as a client")
 
     def refuse_public_keys(self) -> None:
+        """Refuses a well-known key of any member, or a guessable one of its own, unless the chain
+        is a local development one."""
         local = is_loopback(urlsplit(self.node.url).hostname or "")
         if local and self.node.chain_id in _LOCAL_CHAINS:
             return
@@ -108,7 +114,10 @@ class Party(Reader):
             )
 
     def join(self) -> Status:
-        """Waits out an outage: a party that is restarted may come up before its node does."""
+        """Unlocks the key, checks the file against the chain, and returns the status.
+
+        It waits out an outage: a party that is restarted may come up before its RPC node does.
+        """
         _ = self.identity
         while True:
             try:
@@ -141,6 +150,9 @@ class Party(Reader):
     def transport(
         self, spool: Path, seconds: Callable[[Seating], float]
     ) -> Iterator[HttpTransport]:
+        """Yields a transport to the edges. Downloads gather in `spool`, which is emptied first, and
+        `seconds` gives a request's time limit."""
+
         def model_bytes() -> int:
             self._model_bytes = self._model_bytes or self.contract.model_bytes()
             return self._model_bytes
@@ -155,7 +167,8 @@ class Party(Reader):
 
     @contextmanager
     def edge_transport(self, status: Status) -> Iterator[Transport]:
-        """For one command's calls to the file's edges, which need not have a seat yet."""
+        """Yields a transport for one command's calls to the file's edges, which need not be in a
+        round's seating yet."""
         with (
             tempfile.TemporaryDirectory() as spool,
             self.transport(Path(spool), lambda _: _COMMAND_SECONDS) as link,
@@ -168,7 +181,8 @@ class Party(Reader):
 
     @contextmanager
     def state(self, role: str, folder: Path | None) -> Iterator[Path]:
-        """A folder that only this process uses, and only for this federation."""
+        """Yields the party's state folder, locked for this process. Refuses one that holds anything
+        but this role's state in this federation."""
         about = {
             "format": _STATE_FORMAT,
             "role": role,

@@ -14,6 +14,7 @@ from fl_chain.protocol.parameters import Address
 
 
 def gather(reader: Reader) -> dict[str, Any]:
+    """Collects what `status --json` prints, from the chain and from each edge's `/health`."""
     contract, file = reader.contract, reader.file
     status, membership = contract.status(), contract.registry.membership()
     log, seating = contract.log(status), status.seating
@@ -71,6 +72,7 @@ def gather(reader: Reader) -> dict[str, Any]:
 
 
 def lines(report: dict[str, Any]) -> list[str]:
+    """Formats the report of `gather` for a terminal."""
     state = f"round {report['round']}: {report['phase']}"
     if report["abort_reason"]:
         state += f", as {report['abort_reason']}"

@@ -67,7 +67,8 @@ def _names_clients(settings: Settings) -> bool:
 
 
 def _made_up(schema: Schema) -> Datasets:
-    """For an owner who has no data: any examples show which buffers training changes."""
+    """Random examples for an owner who has no data. Any will show which buffers training
+    changes."""
     inputs = torch.randn(_TRIAL_EXAMPLES, *schema.input_shape, generator=torch.Generator())
     shape = [_TRIAL_EXAMPLES] + [schema.outputs] * (not schema.classes)
     return Datasets([TensorDataset(inputs, torch.zeros(shape))], None, schema)
@@ -79,6 +80,7 @@ def _bare(make_model: MakeModel, settings: Settings) -> Model:
 
 
 def _with(model: Model, weights: Path | None) -> Model:
+    """The model with its tensors replaced by those of a safetensors file, if one is given."""
     if weights is None:
         return model
     try:

@@ -15,7 +15,10 @@ from fl_chain.watermark.key_file import OwnedKey, load_key, save_key
 
 
 def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Path) -> Mark:
-    """The key is saved first, and a saved one is taken up: so this can be repeated."""
+    """Makes a watermark key, saves it at `path`, and registers its mark on the chain.
+
+    The key is saved first, and a saved one is reused, so this can be repeated.
+    """
     party.join()
     if path.exists():
         key = own_key(party, path)
@@ -31,6 +34,7 @@ def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Pa
 
 
 def own_key(party: Party, path: Path) -> Key:
+    """Loads a watermark key, and refuses another client's."""
     owned = load_key(path, lambda: passphrase(party.passphrase_file, path))
     if owned.client != party.client_id():
         raise InputError(f"{path} is the watermark key of another client, {owned.client}")
@@ -38,7 +42,8 @@ def own_key(party: Party, path: Path) -> Key:
 
 
 def bound_hash(party: Party, key: Key) -> Callable[[], bytes | None]:
-    """Asks the chain each round, as a reorganisation may change it."""
+    """A function that gives the model hash that fixes the key's labels, or None before there is
+    one. It asks the chain on each call, as a reorganisation may change it."""
     watermarks = WatermarksContract(party.contract)
     mark = watermarks.find(key.owner, key.root)
     return lambda: binding.model_hash if (binding := watermarks.binding(mark)) else None

@@ -1,4 +1,4 @@
-"""Many runs, side by side and resumably: each finished one is a line in the folder's journal."""
+"""Plays many runs side by side. Each finished one is a line in `runs.jsonl`, so a batch resumes."""
 
 import json
 import os
@@ -27,7 +27,8 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class Metrics:
-    """One run in brief. Rates and shares are means over its rounds; docs/lab.md lists them."""
+    """One run in brief. Rates and weight fractions are means over its rounds; docs/lab.md lists the
+    fields."""
 
     accuracy: float | None = None
     auc: float | None = None
@@ -77,7 +78,8 @@ class Metrics:
 def run_all(
     runs: Sequence[SimulationSettings], folder: Path, jobs: int | None = None, curves: bool = False
 ) -> list[Metrics]:
-    """Plays those runs that the folder's journal lacks. With `curves`, tests after every round."""
+    """Returns each run's metrics, and plays only those that the folder has no result for. With
+    `curves`, it tests after every round."""
     address = runs[0].ray if runs else None
     runs = [settings.model_copy(update={"ray": None}) for settings in runs]
     for settings in runs:
@@ -104,6 +106,7 @@ def run_all(
 
 
 def _serves(metrics: Metrics, settings: SimulationSettings, curves: bool) -> bool:
+    """Whether a stored result will do, or the run must be played again for its curve."""
     return not curves or bool(metrics.error) or len(metrics.curve) == settings.rounds
 
 
@@ -139,7 +142,7 @@ def _play_all(
 def _play_on(
     address: str, runs: Sequence[SimulationSettings], curves: bool
 ) -> Iterator[tuple[SimulationSettings, Metrics, bool]]:
-    """A Ray task for each whole run."""
+    """Plays the runs on a Ray cluster, each as one task."""
     with connected(address) as ray:
         remote = ray.remote(max_retries=5)(_play_alone)
         waiting = {remote.remote(settings, curves): settings for settings in runs}
@@ -158,13 +161,14 @@ def _cores() -> int:
 
 
 def _use_one_thread() -> None:
-    """So that a run's model does not depend on how many run beside it."""
+    """Limits a worker to one thread, so that a run's model does not depend on how many run."""
     torch.set_num_threads(1)
     threadpool_limits(1)
 
 
 def _play(settings: SimulationSettings, curves: bool) -> tuple[Metrics, bool]:
-    """Also says whether the outcome lasts: bad input may be mended before the next try."""
+    """Plays one run, and says whether to store its outcome. That of bad input is not stored, as the
+    input may be mended before the next try."""
     try:
         run = simulate_from(settings, Options(progress=False, test_every_round=curves))
     except (RoundFailed, InputError) as error:

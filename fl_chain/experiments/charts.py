@@ -17,18 +17,20 @@ Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Writes rows as CSV, with floats rounded and with text that no spreadsheet will run."""
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([_inert(cell) for cell in row] for row in rows)
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Rounds a float, and quotes text that a spreadsheet would run as a formula."""
     if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{cell}"
     return round(cell, 6) if isinstance(cell, float) else cell
 
 
 def markdown(rows: Sequence[Sequence[object]]) -> str:
+    """Formats rows as a Markdown table. The first row is the header."""
     header, *body = ([str(cell).replace("|", r"\|") for cell in row] for row in rows)
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
 
@@ -36,7 +38,7 @@ def markdown(rows: Sequence[Sequence[object]]) -> str:
 def heat_map(
     path: Path, title: str, rows: Sequence[str], columns: Sequence[str], values: list[list[float]]
 ) -> None:
-    """NaN marks a run that failed."""
+    """Draws a table of values as coloured cells. NaN marks a run that failed."""
     with rc_context(_PLAIN_TEXT):
         size = (3 + 0.9 * len(columns), 2 + 0.3 * len(rows))
         figure = Figure(figsize=size, layout="constrained")
@@ -56,7 +58,8 @@ def heat_map(
 def line_chart(
     path: Path, title: str, across: str, up: str, curves: Curves, log_x: bool = False
 ) -> None:
-    """Also writes the points beside it, as CSV."""
+    """Draws a line for each curve, and writes the points beside the picture as CSV. `across` and
+    `up` label the axes."""
     points = (
         [name, *point] for name, curve in curves.items() for point in zip(*curve, strict=True)
     )
@@ -75,6 +78,7 @@ def line_chart(
 def bars(
     path: Path, title: str, names: Sequence[str], series: Mapping[str, Sequence[float]]
 ) -> None:
+    """Draws a group of bars for each name, with one bar for each series."""
     with rc_context(_PLAIN_TEXT):
         figure = Figure(figsize=(8, 4.2), layout="constrained")
         axes, width = figure.subplots(), 0.8 / len(series)
@@ -89,7 +93,8 @@ def bars(
 
 
 def strips(path: Path, rows: Mapping[str, NDArray[Any]], most: int = 12) -> None:
-    """A row of pictures for each name, all on the first row's scale. Features show as bars."""
+    """Draws a row of examples for each name, all on the first row's scale. Examples that are not
+    images show as bands of grey, one for each feature."""
     first = next(iter(rows.values()))[:most]
     low, high = first.min(), first.max()
     with rc_context(_PLAIN_TEXT):

@@ -15,15 +15,20 @@ _GRADIENTS = 256
 
 
 def first_spectrum(settings: SimulationSettings) -> Spectrum:
-    """Of the first client's inputs, as safely as its channel would estimate it."""
+    """The covariance spectrum of the first client's inputs, estimated as safely as its channel
+    would."""
     return covariance_of(_first_data(load_workload(settings))[0].flatten(1)).spectrum
 
 
 def compare_defences(
     settings: SimulationSettings, noise_multiplier: float, keep: float
 ) -> dict[str, float]:
-    """Nats a step about a whole batch, at the first model. Without noise nothing bounds a gradient,
-    so batches and compression are shown with the same noise as DP-SGD, at the median clip."""
+    """Bounds, for each defence, the nats about a whole batch that one step leaks at the first
+    model.
+
+    Without noise nothing bounds a gradient, so large batches and compression are shown with the
+    same noise as DP-SGD, at the median clip.
+    """
     workload, batch = load_workload(settings), settings.train.batch
     (inputs, targets), learner = _first_data(workload), workload.learner
     assert learner is not None

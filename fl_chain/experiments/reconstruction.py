@@ -35,7 +35,11 @@ _MOST_DB = 100
 
 @dataclass(frozen=True)
 class Attempt:
-    """`baseline_psnr` is that of the same examples' class means."""
+    """How well one attack recovered examples from its `target`: single updates, or the sum.
+
+    `baseline_psnr` is what guessing each example's class mean scores. `error` is the mean squared
+    error, and `denoised` says whether a denoiser improved on the attack's own output.
+    """
 
     target: str
     method: str
@@ -47,7 +51,7 @@ class Attempt:
 
 
 class Victim:
-    """The first client's examples, as they are and as it trains on them."""
+    """The client under attack: the first that has at least two examples."""
 
     def __init__(self, settings: SimulationSettings) -> None:
         on_cpu = {"train": settings.train.model_copy(update={"device": "cpu", "epochs": 1})}
@@ -64,12 +68,15 @@ class Victim:
 
     @cached_property
     def channel(self) -> Channel | None:
+        """The noise that the victim adds to its inputs, or None if it adds none."""
         budget = budget_of(self.settings)
         if budget and budget.channel == "parameters":
             raise InputError("these attacks are for noise on the inputs: choose another channel")
         return budget.fit(self.inputs) if budget else None
 
     def attempts(self, methods: Sequence[str], count: int) -> Iterator[Attempt]:
+        """Tries each method on `count` single updates, and on one round's sum. A method that does
+        not apply to the model is skipped."""
         channel, shape = self.channel, self.inputs.shape[1:]
         noised = channel.noised(self.inputs.flatten(1)) if channel else self.inputs.flatten(1)
         trained = for_training(noised, channel) if channel else noised
@@ -94,7 +101,8 @@ class Victim:
                     yield self.scored(target, method, rows, channel)
 
     def scored(self, target: str, method: str, rows: Tensor, channel: Channel | None) -> Attempt:
-        """`rows` are the first examples, with the channel's noise. The best denoiser counts."""
+        """Scores reconstructions of the first examples. `rows` still have the channel's noise, so
+        denoisers are tried, and the best result counts."""
         clean, labels = self.inputs[: len(rows)].flatten(1), self.labels[: len(rows)]
         means, guesses = (
             torch.empty_like(rows),
@@ -134,7 +142,8 @@ class Victim:
     def _invert(
         self, method: str, update: Floats, who: list[int], trained: Tensor
     ) -> Tensor | None:
-        """Each example gets the candidate nearest to what it was trained on."""
+        """Reconstructs the examples `who` from an update; None if the method does not apply. Each
+        gets the candidate nearest to what was trained on."""
         learner = self.learner
         scaled = update / np.abs(update).max() / 100
         after = [p.detach().clone() for p in self._parameters(self._model.moved_by(scaled))]

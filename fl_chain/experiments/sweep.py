@@ -21,7 +21,7 @@ Grid = dict[str, list[str]]
 
 
 def parse_grid(axes: Sequence[str], seeds: int | None) -> Grid:
-    """Each axis is `key=a,b,c`."""
+    """Parses axes written `key=a,b,c`, and adds one of `seeds` seeds if that is given."""
     grid: Grid = {}
     for axis in axes:
         ((key, listed),) = assignment(axis).items()
@@ -37,8 +37,8 @@ def parse_grid(axes: Sequence[str], seeds: int | None) -> Grid:
 
 
 def sweep(base: Sequence[Mapping[str, Any]], grid: Grid, folder: Path, jobs: int | None) -> str:
-    """Runs what the folder lacks, in plaintext unless `private` is set. Gives the heat map's
-    numbers as a table, and each error once."""
+    """Plays each run of the grid that the folder lacks, in plaintext unless `private` is set, and
+    writes the CSV and the heat map. Returns the map's numbers as a table, and each error once."""
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     runs = [SimulationSettings.of({"private": False}, *base, point) for point in points]
     results = run_all(runs, folder, jobs)
@@ -56,7 +56,8 @@ def sweep(base: Sequence[Mapping[str, Any]], grid: Grid, folder: Path, jobs: int
 
 
 def _chart(grid: Grid, points: list[dict[str, str]], results: list[Metrics], folder: Path) -> str:
-    """The first axis runs down and the others across; seeds are averaged."""
+    """Draws the heat map, and returns its numbers as a table. The first axis runs down and the
+    others across; seeds are averaged."""
     down, *across = [key for key in grid if key != "seed"] or ["seed"]
     score = "r2" if any(metrics.r2 is not None for metrics in results) else "accuracy"
     cells: dict[str, dict[str, list[float]]] = {}

@@ -32,7 +32,7 @@ _ALWAYS_UNCHECKED = [
 @dataclass
 class Report:
     """What an audit found. `findings` are misdeeds that the protocol withstood. `mismatches` fail
-    it, and so does any verdict that the rule's code could not be run on."""
+    the audit, and so does any verdict that the rule's code could not be run on."""
 
     contract: str
     rule: str
@@ -109,7 +109,7 @@ def audit(history: History, folder: Path | None = None, model: Path | None = Non
 
 @contextmanager
 def _reading(report: Report, past: Round) -> Iterator[None]:
-    """Altered events can make any step fail, and that is a mismatch like any other."""
+    """Reports an error in the block as a mismatch, since altered events can make any step fail."""
     try:
         yield
     except (ValueError, LookupError, ArithmeticError) as error:
@@ -117,7 +117,8 @@ def _reading(report: Report, past: Round) -> Iterator[None]:
 
 
 def _audit_round(report: Report, past: Round) -> int:
-    """Gives the count of events that it could not trace to their calldata."""
+    """Adds a round's checks to the report. Returns how many events it could not trace to
+    calldata."""
     check = RoundAudit(past)
     with _reading(report, past):
         for mismatch in chain(check.mismatches(), rejection_mismatches(past)):
@@ -158,7 +159,7 @@ def _audit_verdicts(report: Report, history: History) -> None:
 
 
 def _forged(transaction: Transaction) -> str | None:
-    """Says so if a run folder's entry is not what its signed bytes say."""
+    """Describes how a run folder's entry departs from its signed bytes; None if it does not."""
     from eth_account import Account  # slow to import
 
     raw, hash_ = transaction.raw, transaction.hash

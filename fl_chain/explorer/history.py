@@ -57,6 +57,7 @@ class Round:
 
     @property
     def is_measured(self) -> bool:
+        """Whether the contract has reconstructed all of the cohort's measurements."""
         count = len(self.brief.cohort)
         return count > 0 and len(self.log.packed_measurements) == packed_size(count)
 
@@ -80,7 +81,7 @@ class History:
                 ) from None
 
     def committing(self, model_hash: bytes) -> int | None:
-        """The round that committed a model; 0 for the first."""
+        """The round that committed a model: 0 for the first model, and None if no round did."""
         if model_hash == self.first_model:
             return 0
         return next((n for n, past in self.rounds.items() if past.model_hash == model_hash), None)

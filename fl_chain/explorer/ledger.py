@@ -28,7 +28,8 @@ def artifact(name: str) -> Artifact:
 
 @dataclass(eq=False)
 class Log:
-    """`contract` is the name of the one that emitted it."""
+    """One event of a transaction, decoded on demand. `contract` names the contract that emitted
+    it."""
 
     transaction: "Transaction"
     contract: str
@@ -53,7 +54,8 @@ class Log:
 
 
 class Transaction:
-    """One transaction. Addresses are in lower case, and `contracts` names the federation's."""
+    """One mined transaction, with its events. Addresses are in lower case, and `contracts` maps
+    those of the federation's contracts to their names."""
 
     def __init__(self, entry: Mapping[str, Any], contracts: Mapping[str, str]) -> None:
         self._entry = entry
@@ -87,7 +89,7 @@ class Transaction:
 
     @cached_property
     def arguments(self) -> dict[str, Any] | None:
-        """None unless it calls one of the federation's contracts directly."""
+        """The call's arguments by name. None unless it calls a federation's contract directly."""
         if self.creates or self.contract is None:
             return None
         try:
@@ -119,8 +121,8 @@ class Signed:
 
 @dataclass(frozen=True)
 class Ledger:
-    """A federation's transactions, in order. `contracts` names its contracts by their addresses,
-    and `node` is that of a live chain."""
+    """A federation's transactions, in order. `contracts` maps its contracts' addresses to their
+    names. `node` is a live chain's RPC node, and None for a run folder."""
 
     chain_id: int
     federation: str
@@ -159,7 +161,7 @@ class Ledger:
 
 
 class ChainReader:
-    """Reads the transactions that made the federation's events, and no others."""
+    """Reads from a live chain the transactions that made the federation's events, and no others."""
 
     def __init__(self, contract: FederationContract) -> None:
         self._node, roster = contract.node, contract.registry
@@ -169,6 +171,7 @@ class ChainReader:
         self._known: dict[tuple[str, str], Transaction] = {}
 
     def read(self) -> Ledger:
+        """The ledger so far. A later call reads only new blocks, and the last few again."""
         head = int(self._node.request("eth_blockNumber"), 16)
         start = max(min(self._next, head) - _UNSETTLED_BLOCKS, self._first)
         known = {

@@ -39,17 +39,20 @@ _environment.globals["views"] = views
 
 
 class Missing(Exception):
-    pass
+    """There is no such page. The message is shown to the visitor."""
 
 
 class Moved(Exception):
-    pass
+    """Redirects the visitor to the path that is its message."""
 
 
 @dataclass(frozen=True)
 class Pages:
-    """`names` are people's for accounts. `scores` are the run's own, by round, and `note` says how
-    far the history has been checked."""
+    """Renders each page of one history as HTML.
+
+    `names` maps addresses to members' names. `scores` are the run's own test scores, by round, and
+    `note` says how far the history has been checked.
+    """
 
     history: History
     title: str
@@ -60,6 +63,7 @@ class Pages:
 
     @cached_property
     def roles(self) -> dict[str, str]:
+        """What each known address is, such as "owner" or "edge 2"."""
         roles = {self.history.rule_address: "the rule", **self.history.ledger.contracts}
         for log in self.history.ledger.logs():
             if log.name == "OwnershipTransferred":
@@ -80,6 +84,8 @@ class Pages:
         return _environment.get_template(f"{template}.html").render(pages=self, **values)
 
     def overview(self, page: int) -> str:
+        """The front page: a grid of clients and rounds. If not all clients fit, the flagged and the
+        rejected are kept first."""
         everything = list(self.history.rounds.values())
         end = len(everything) - (page - 1) * _ROUNDS
         rounds = everything[max(end - _ROUNDS, 0) : max(end, 0)]
@@ -150,6 +156,8 @@ class Pages:
         )
 
     def search(self, query: str, page: int) -> str:
+        """Raises `Moved` if the query names a round, a block, a party or a hash. Otherwise lists
+        the transactions with a call or an event whose name contains it."""
         text, transactions = query.strip().lower(), self.history.ledger.transactions
         digits = "0x" + text.removeprefix("0x")
         kind, _, number = text.rpartition(" ")

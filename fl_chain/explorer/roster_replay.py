@@ -7,7 +7,8 @@ from fl_chain.protocol.parameters import Address, ClientId, Seating
 
 
 class RosterReplay:
-    """Give it each `Amended` event in order, and ask for a seating as each round opens."""
+    """Follows the roster through its amendments. Give it each `Amended` event in order, and ask for
+    a seating as each round opens."""
 
     def __init__(self, chain_id: int, federation: Address, charter: Struct) -> None:
         self._chain_id, self._federation, self._charter = chain_id, federation, charter
@@ -25,7 +26,7 @@ class RosterReplay:
         self._terms, self._edges = amendment["terms"], amendment["edges"]
 
     def seating(self, model_hash: bytes, number: int) -> Seating:
-        """That of the round with this number, which opened on this model."""
+        """The seating of the round with this number, which opened on this model."""
         places = draw(len(self._enrolled), self._terms["invited"], model_hash, number)
         clients = [self._clients[self._enrolled[place]] for place in places]
         structs = (self._charter, self._terms, self._edges, clients)

@@ -28,6 +28,7 @@ class RoundAudit:
     dissenters: set[int] = field(default_factory=set)
 
     def mismatches(self) -> Iterator[str]:
+        """Yields a sentence for each failed check. The other fields fill in as it runs."""
         yield from self._manifests()
         yield from self._cohort()
         yield from self._distances()
@@ -38,7 +39,8 @@ class RoundAudit:
         return log.transaction.arguments
 
     def _as_called(self, name: str, function: str, **same: str) -> Iterator[str]:
-        """An edge's events must come from its own transactions, and say what those said."""
+        """Checks that each edge's event `name` came from its own call of `function`. `same` maps
+        the event's arguments to those of the call that they must equal."""
         seen = set()
         for log in self.past.find(name):
             edge, call = log.args["edge"], self._call(log)

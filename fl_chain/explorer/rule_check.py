@@ -30,13 +30,14 @@ class RuleCheck:
         self.twin = None if is_released else named
 
     def judges(self, block: int) -> dict[str, Judge]:
-        """For a verdict given in this block, each under the name that a report calls it by."""
+        """The judges of a verdict given in this block, under the names that a report uses."""
         then = block if self._is_live and self._has_state(block) else None
         deployed = RuleContract(self._node, self._address, self._federation, then)
         return {"the rule": deployed, **({"the rule's twin": self.twin} if self.twin else {})}
 
     def _has_state(self, block: int) -> bool:
-        """Most RPC nodes keep only recent state. That matters only to a rule that has storage."""
+        """Whether the RPC node still has this block's state. Most keep only recent state, which
+        matters only to a rule that has storage."""
         try:
             self._node.request("eth_getCode", to_hex(self._address), hex(block))
         except RpcError:
@@ -46,8 +47,11 @@ class RuleCheck:
 
 @contextmanager
 def rule_check(history: History) -> Iterator[RuleCheck]:
-    """A live rule runs at its RPC node. A run folder's is deployed again on a private Anvil, by
-    the very transaction that the folder records. Raises `FlChainError` where that fails."""
+    """Yields a `RuleCheck` with a chain to run the rule on.
+
+    A live rule runs at its RPC node. A run folder's is deployed again on a private Anvil, by the
+    very transaction that the folder records. Raises `FlChainError` where that fails.
+    """
     ledger = history.ledger
     if ledger.node:
         yield RuleCheck(history, ledger.node)

@@ -29,12 +29,15 @@ Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 
 class Explorer:
+    """A web server for `pages`, which a subclass may replace while it runs."""
+
     def __init__(self, pages: Pages) -> None:
         self.pages = pages
 
     @contextmanager
     def serving(self, port: int | None) -> Iterator[str]:
-        """Yields its address. Without a `port`, 8000 if that is free."""
+        """Serves on loopback, and yields the URL. Without a `port`, it takes 8000 if that is
+        free."""
         loop = BackgroundLoop()
         try:
             runner = loop.run(self._start([8000, 0] if port is None else [port]))
@@ -104,7 +107,8 @@ async def _style(_: web.Request) -> web.Response:
 
 
 class FolderExplorer(Explorer):
-    """Its pages come from the folder at once; the replay then shows that a real chain agrees."""
+    """Explores a run folder. Its pages come from the folder at once; a replay then shows that a
+    real chain agrees."""
 
     def __init__(self, folder: Path, rpc_port: int = 0) -> None:
         self._folder, self._rpc_port = folder, rpc_port
@@ -119,6 +123,8 @@ class FolderExplorer(Explorer):
         super().__init__(Pages(history, title, lambda: self._note, scores=scores, score_name=name))
 
     def keep_up(self) -> None:
+        """Replays the chain on Anvil, notes whether it agrees, and blocks for ever to keep it
+        up."""
         with ExitStack() as stack:
             try:
                 url = stack.enter_context(restore_chain(self._folder, self._rpc_port)).node.url
@@ -130,6 +136,8 @@ class FolderExplorer(Explorer):
 
 
 class LiveExplorer(Explorer):
+    """Explores a federation on a live chain."""
+
     def __init__(self, contract: FederationContract, names: Mapping[str, str]) -> None:
         self._reader, self._note = ChainReader(contract), "Following the chain: reload for news."
         history = History(self._reader.read())
@@ -138,6 +146,7 @@ class LiveExplorer(Explorer):
         )
 
     def keep_up(self) -> None:
+        """Polls the chain for ever, and rebuilds the pages when its transactions change."""
         following = self._note
         while True:
             time.sleep(_POLL_SECONDS)

@@ -26,7 +26,8 @@ def metadata_files(history: History) -> dict[str, Path]:
 
 
 def export(history: History, out: Path) -> list[Path]:
-    """Writes each contract's metadata, sources and compiler input, and gives its folder."""
+    """Writes each contract's metadata, sources and compiler input under `out`, in Sourcify's
+    layout. Returns the folders that it wrote, one for each contract."""
     modules = npm_modules("openzeppelin", "OpenZeppelin's sources")
     folders = []
     for place, path in metadata_files(history).items():

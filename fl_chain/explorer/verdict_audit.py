@@ -23,7 +23,10 @@ def verdict_block(past: Round) -> int | None:
 
 
 def rejection_mismatches(past: Round) -> Iterator[str]:
-    """Rejections need no rule. A round without a verdict may have them, if its rule paused."""
+    """Checks that a round rejected exactly the clients whose proofs fail.
+
+    That needs no rule. A round without a verdict may have rejections too, if its rule paused.
+    """
     log, seating = past.log, past.seating
     if not log.rejected and verdict_block(past) is None:
         return

@@ -32,7 +32,7 @@ _NOTABLE = 3
 
 @dataclass(frozen=True)
 class Cell:
-    """A client in a round. `style` is a shade of weight, or what became of it."""
+    """One client in one round of the grid. `style` names a shade of weight, or its outcome."""
 
     style: str
     text: str
@@ -72,7 +72,8 @@ def suspects(rounds: list[Round]) -> Iterator[dict[str, Any]]:
 
 
 def reason(past: Round, seat: Seat) -> str:
-    """The rule gives only a score, so this says in which of its inputs the client stands out."""
+    """Explains why a client was rejected or flagged. The rule gives only a score, so for a flag
+    this says in which of the rule's inputs the client stands out."""
     log = past.log
     if seat in log.rejected:
         return f"rejected: {log.rejected[seat]}"
@@ -108,6 +109,7 @@ def reason(past: Round, seat: Seat) -> str:
 
 
 def phases(past: Round) -> dict[str, list[Transaction]]:
+    """A round's transactions, grouped by phase. Phases with none are left out."""
     found = {
         name: [log.transaction for log in past.find(*events)] for name, events in _PHASES.items()
     }
@@ -156,7 +158,8 @@ def client_rows(past: Round) -> Iterator[dict[str, Any]]:
 
 
 def heat_map(past: Round) -> Mapping[str, Any] | None:
-    """Shaded on a log scale, so that one far outlier does not wash out the rest."""
+    """A round's pairwise distances with their shades, or None if it has none. The scale is
+    logarithmic, so that one far outlier does not wash out the rest."""
     if not past.is_measured:
         return None
     distances = past.log.distances(len(past.seating.clients))
@@ -172,5 +175,6 @@ def heat_map(past: Round) -> Mapping[str, Any] | None:
 
 
 def _deviations(values: Any) -> Any:
+    """How far each value is from the median, in robust standard deviations."""
     gaps = values - np.median(values)
     return gaps / (1.5 * np.median(np.abs(gaps)) + 1e-3)

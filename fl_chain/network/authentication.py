@@ -1,4 +1,4 @@
-"""Who is calling. Each request is signed for one edge, and works once.
+"""Proves to an edge who is calling. Each request is signed for one edge, and works once.
 
 An edge hands out a session, a random value that it changes every minute, and remembers the nonces
 of the last two. So a replay fails, even after a restart, and no clocks need agree.
@@ -21,11 +21,13 @@ _HEADER = re.compile(SCHEME + r" ([0-9a-f]{32})\.([0-9a-f]{32})\.([0-9a-f]{64})\
 
 
 class Unauthenticated(Refusal):
-    pass
+    """A request has no signature, or its session has ended. The caller may sign it afresh."""
 
 
 @dataclass(frozen=True)
 class Credentials:
+    """What a valid Authorization header proves: who signed it, and for which body."""
+
     caller: Address
     body_hash: bytes
 
@@ -37,15 +39,19 @@ class Credentials:
 def sign_request(
     caller: Identity, audience: bytes, session: bytes, target: str, body: bytes
 ) -> str:
-    """The Authorization header. `audience` is the federation's domain and the edge's account, and
-    `target` the method, path and query."""
+    """Makes a request's Authorization header. `audience` is the federation's domain and the edge's
+    account, and `target` the method, path and query."""
     parts = [session, os.urandom(16), digest("request body", body)]
     signature = caller.sign(digest("request", audience, target.encode(), *parts))
     return f"{SCHEME} " + ".".join(part.hex() for part in (*parts, signature))
 
 
 class Authenticator:
-    """For one thread. It checks a header alone, so that no stranger's body is ever read."""
+    """Checks the signatures on an edge's requests. It is not thread-safe.
+
+    It needs only the header, so that no stranger's body is ever read. `knows` says whether an
+    account is a member.
+    """
 
     def __init__(self, audience: bytes, knows: Callable[[Address], bool]) -> None:
         self._audience, self._knows = audience, knows
@@ -53,12 +59,14 @@ class Authenticator:
         self._renew_at = 0.0
 
     def session(self) -> bytes:
+        """The current session, which is renewed first if it is a minute old."""
         if (now := time.monotonic()) >= self._renew_at:
             self._used = {**dict(list(self._used.items())[-1:]), os.urandom(16): set()}
             self._renew_at = now + _SESSION_SECONDS
         return next(reversed(self._used))
 
     def authenticate(self, header: str, target: str) -> Credentials:
+        """Identifies the caller and spends the nonce. Refuses strangers and replays."""
         self.session()
         if not (match := _HEADER.fullmatch(header)):
             raise Unauthenticated("the request is not signed")

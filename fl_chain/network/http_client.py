@@ -32,7 +32,8 @@ _FRUITLESS_TRIES = 3
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`certificate` is the SHA-256 of the edge's own; without it, an authority must vouch."""
+    """Where an edge listens. `certificate` is the SHA-256 of its own TLS certificate; without it, a
+    certificate authority must vouch for the edge."""
 
     url: str
     certificate: bytes | None = None
@@ -40,12 +41,17 @@ class Endpoint:
 
 @cache
 def _pin(certificate: bytes | None) -> aiohttp.Fingerprint | bool:
-    """One object for each: aiohttp reuses a connection only for the very same."""
+    """aiohttp's check of a certificate. Cached, as it reuses a connection only for the same
+    object."""
     return aiohttp.Fingerprint(certificate) if certificate else True
 
 
 class HttpClient:
-    """Shared by all of a party's threads."""
+    """A party's HTTP connections to the edges, shared by all of its threads.
+
+    For each edge, `sessions` has the current session, and `delays` how long the last request took
+    and until when that counts.
+    """
 
     def __init__(self) -> None:
         self._loop = BackgroundLoop()
@@ -58,7 +64,7 @@ class HttpClient:
         self._loop.close()
 
     def run(self, work: Any, seconds: float) -> Any:
-        """Every way in which a call can fail is a `Refusal`."""
+        """Runs a call for at most `seconds`. Every way in which it can fail is a `Refusal`."""
         try:
             return self._loop.run(asyncio.wait_for(work, seconds))
         except aiohttp.ServerFingerprintMismatch:
@@ -69,6 +75,7 @@ class HttpClient:
             raise Refusal(f"it cannot be reached: {_plain(str(error) or repr(error))}") from None
 
     def health(self, endpoint: Endpoint) -> dict[str, Any]:
+        """Asks an edge for its round and its problems."""
         try:
             health = json.loads(self.run(self.get(endpoint, "/health"), 5))
             return {"round": int(health["round"]), "problems": [*map(_plain, health["problems"])]}
@@ -97,8 +104,12 @@ class HttpClient:
 
 @dataclass(frozen=True)
 class HttpTransport:
-    """`endpoints` may change as edges come and go. `model_bytes` bounds what an edge may send back,
-    and `seconds` how long a request may take in a round of a given seating."""
+    """The `Transport` of a deployed party: signed requests over HTTP.
+
+    `endpoints` may change as edges come and go. `model_bytes` bounds what an edge may send back,
+    and `seconds` how long a request may take in a round of a given seating. Large answers gather in
+    the folder `spool`.
+    """
 
     http_client: HttpClient
     identity: Identity
@@ -141,7 +152,7 @@ class HttpTransport:
 
 @dataclass
 class _Exchange:
-    """One request, through as many connections as it takes while they get anywhere."""
+    """One request and its answer. It reconnects for as long as the attempts make progress."""
 
     transport: HttpTransport
     endpoint: Endpoint
@@ -170,6 +181,8 @@ class _Exchange:
                 raise failure
 
     async def _attempt(self) -> Blob | None:
+        """Sends the request, and then any payload that the edge asks for. None means to try
+        again."""
         fits = len(self.head) + len(self.payload) <= wire.body_limit(self.name)
         body = self.head + bytes(self.payload[:]) if fits else self.head
         partial = self.transport.spool / digest("download", self.edge, self.head).hex()
@@ -237,6 +250,7 @@ async def _stream(blob: Blob) -> AsyncIterator[bytes | memoryview]:
 
 
 async def _small(response: aiohttp.ClientResponse) -> bytes:
+    """Reads a short answer, and never more than `SMALL_BYTES` of it."""
     try:
         return await response.content.readexactly(wire.SMALL_BYTES)
     except asyncio.IncompleteReadError as shorter:
@@ -244,5 +258,5 @@ async def _small(response: aiohttp.ClientResponse) -> bytes:
 
 
 def _plain(text: object) -> str:
-    """Another party's words, fit for one line of a log."""
+    """Makes another party's text safe for one line of a log: printable, and short."""
     return "".join(c if c.isprintable() else " " for c in str(text)[:300])

@@ -9,6 +9,8 @@ Result = TypeVar("Result")
 
 
 class BackgroundLoop:
+    """An asyncio loop on its own thread, so that blocking code can run coroutines."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

@@ -36,16 +36,21 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Monitor(Protocol):
+    """What the server reports to, and asks for `/health` and `/metrics`."""
+
     def health(self) -> dict[str, Any]:
-        """Has a list of `problems`."""
+        """The body of `/health`. The edge is healthy if its list of `problems` is empty."""
 
     def metrics(self) -> bytes: ...
 
     def answered(self, name: str, status: int, trouble: Exception | None) -> None:
-        """Also a sign that the edge may have something new to do."""
+        """Notes an answered request, which may have given the edge something new to do."""
 
 
 class EdgeServer:
+    """Serves an edge's `RequestHandler` over HTTP. It authenticates callers, limits how many
+    requests each has under way, and gathers large payloads in the folder `spool`."""
+
     def __init__(self, handler: RequestHandler, monitor: Monitor, spool: Path) -> None:
         self._handler, self._state = handler, handler.state
         self._monitor, self._transfers = monitor, Transfers(spool)
@@ -133,6 +138,8 @@ class EdgeServer:
         name: str,
         handler: Callable[[web.Request, Credentials], Awaitable[web.StreamResponse]],
     ) -> Handler:
+        """Wraps a route so that its caller is authenticated, and each failure gets a status."""
+
         async def guarded(request: web.Request) -> web.StreamResponse:
             trouble: Exception | None = None
             try:
@@ -167,6 +174,7 @@ class EdgeServer:
 
     @contextmanager
     def _counted(self, request: web.Request, caller: Address) -> Iterator[None]:
+        """Counts a request against its caller's limit, and keeps its connection from the sweep."""
         is_edge = self._state.status.seating.edge_of(caller) is not None
         if self._under_way[caller] >= (
             _AT_ONCE_FROM_AN_EDGE if is_edge else _AT_ONCE_FROM_A_CLIENT
@@ -182,6 +190,7 @@ class EdgeServer:
             self._busy.discard(connection)
 
     async def _answer(self, request: web.Request, credentials: Credentials) -> web.StreamResponse:
+        """Answers a request, or replies 202 with a transfer's ticket if its payload is to come."""
         name, caller = request.path.removeprefix("/v1/"), credentials.caller
         length = _length(request, wire.body_limit(name))
         async with asyncio.timeout(IDLE_SECONDS):
@@ -206,10 +215,11 @@ class EdgeServer:
         return await _send(request, wire.encode_answer(message, answer))
 
     async def _receive(self, request: web.Request, credentials: Credentials) -> web.StreamResponse:
+        """Appends the request's body to a transfer, from the byte at which that stopped."""
         transfer = self._transfers.find(credentials.caller, request.match_info["ticket"])
         if transfer is None:
             raise Refusal("this edge expects no such parcel")
-        if transfer.writer:  # on a connection that broke without a word
+        if transfer.writer:  # an earlier request, whose connection broke unnoticed
             transfer.writer.cancel()
         if _start(request) != transfer.held:
             raise web.HTTPConflict(text=f"the transfer goes on from byte {transfer.held}")
@@ -246,6 +256,7 @@ def _start(request: web.Request) -> int:
 
 
 async def _send(request: web.Request, parts: list[Blob]) -> web.StreamResponse:
+    """Streams an answer, without the bytes that the caller says it has already."""
     skipped, rest = _start(request), []
     for part in parts:
         rest.append(Tail(part, min(skipped, len(part))))

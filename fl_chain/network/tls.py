@@ -26,10 +26,12 @@ def is_loopback(host: str) -> bool:
 
 
 def fingerprint(identity: Identity) -> bytes:
+    """The SHA-256 of an edge's own certificate, which parties pin."""
     return hashlib.sha256(_certificate(identity).public_bytes(serialization.Encoding.DER)).digest()
 
 
 def own_context(identity: Identity) -> ssl.SSLContext:
+    """A server's TLS context, with the certificate that follows from the edge's key."""
     password = os.urandom(32).hex().encode()  # ssl reads keys only from files
     key = _key(identity).private_bytes(
         serialization.Encoding.PEM,
@@ -43,6 +45,7 @@ def own_context(identity: Identity) -> ssl.SSLContext:
 
 
 def context_from(certificate: Path, key: Path | None, password: bytes = b"") -> ssl.SSLContext:
+    """A server's TLS 1.3 context, from PEM files. With no `key`, the certificate's file has it."""
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     try:
@@ -59,7 +62,7 @@ def _key(identity: Identity) -> Ed25519PrivateKey:
 
 
 def _certificate(identity: Identity) -> x509.Certificate:
-    """The same bytes every time: Ed25519 signs without randomness."""
+    """An edge's self-signed certificate. Its bytes never change, as Ed25519 needs no randomness."""
     key = _key(identity)
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "0x" + identity.address.hex())])
     valid = (datetime(2020, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC))

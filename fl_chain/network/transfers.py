@@ -11,7 +11,11 @@ from fl_chain.sharing.prg import digest
 
 @dataclass
 class Transfer:
-    """`slot` is whose upload it is. `writer` is the request that is filling it."""
+    """One payload on its way in, of which `held` of `size` bytes have arrived.
+
+    `slot` is the seat whose upload it is, or -1 for a model. `writer` is the request that is
+    filling it.
+    """
 
     ticket: str
     slot: int
@@ -31,13 +35,16 @@ def emptied(folder: Path) -> Path:
 
 
 class Transfers:
-    """A caller has at most one for each slot, and only for the current round."""
+    """An edge's unfinished transfers. A caller has at most one for each slot, and only for the
+    current round."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._round = emptied(folder), 0
         self._open: dict[tuple[Address, str], Transfer] = {}
 
     def expect(self, caller: Address, slot: int, head: bytes, size: int) -> Transfer:
+        """Begins or resumes the transfer for this request, and drops the caller's other in the
+        slot."""
         ticket = digest("parcel", caller, head).hex()
         for (sender, other), transfer in list(self._open.items()):
             if sender == caller and transfer.slot == slot and other != ticket:
@@ -55,6 +62,7 @@ class Transfers:
         transfer.path.unlink(missing_ok=True)
 
     def turn_to(self, number: int) -> None:
+        """Drops every transfer if round `number` is not the one that they belong to."""
         if number != self._round:
             self._round = number
             for (caller, _), transfer in list(self._open.items()):

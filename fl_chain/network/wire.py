@@ -1,4 +1,4 @@
-"""A request as a name, a small head and perhaps a large payload; an answer as bytes."""
+"""Encodes requests and answers. A request is a name, a small head and perhaps a large payload."""
 
 from dataclasses import astuple, fields, replace
 from functools import cache
@@ -29,11 +29,12 @@ _JSON = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
 
 
 def body_limit(name: str) -> int:
-    """A payload that fits may follow its head in the same body."""
+    """The most bytes that a request's body may have. A payload that fits may follow its head."""
     return MAX_HEAD_BYTES if name in ("put-model", "submit", "relay") else SMALL_BYTES
 
 
 def answer_limit(request: Request[Any], model_bytes: int) -> int:
+    """The most bytes that a caller accepts in answer to this request."""
     match request:
         case requests.GetModel():
             return model_bytes + SMALL_BYTES
@@ -43,6 +44,7 @@ def answer_limit(request: Request[Any], model_bytes: int) -> int:
 
 
 def encode_request(request: Request[Any]) -> tuple[str, bytes, Blob]:
+    """Splits a request into its name, its head and its payload, which may be empty."""
     name = _NAMES[type(request)]
     match request:
         case requests.Submit(upload) | requests.Relay(upload):
@@ -62,6 +64,7 @@ def decode_request(name: str, body: bytes) -> Request[Any]:
 
 
 def with_payload(request: Request[Any], payload: Blob) -> Request[Any]:
+    """Completes a request whose payload came separately, as a transfer."""
     if isinstance(request, requests.Submit | requests.Relay):
         return replace(request, upload=replace(request.upload, masked_vector=payload))
     assert isinstance(request, requests.PutModel)

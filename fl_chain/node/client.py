@@ -70,6 +70,8 @@ class Client:
         return self.resend(status)
 
     def resend(self, status: Status) -> Upload:
+        """Delivers the last signed upload again. Refuses if a reorganisation has brought back an
+        earlier round, for which the client must not sign a second one."""
         if self.upload is None or self.upload.round > status.round:
             raise Refusal(f"a reorganisation brought round {status.round} back: it signs no second")
         self._deliver(status.seating, self.upload)
@@ -82,7 +84,8 @@ class Client:
         return deal_update(invitation, seat, self.identity, update, seeds, now)
 
     def _deliver(self, seating: Seating, upload: Upload) -> None:
-        """One of e + 1 receipts is an honest edge's, which sees the upload through."""
+        """Sends an upload to one edge after another, until it has e + 1 receipts. One of those is
+        an honest edge's, which sees the upload through."""
         needed, link = seating.thresholds.faulty + 1, self.transport.among(seating)
         signed = receipt_digest(seating, upload.round, upload.seat, upload.manifest_hash)
         promised: set[int] = set()
@@ -99,7 +102,8 @@ class Client:
         raise Refusal(f"the upload got {len(promised)} of {needed} receipts{''.join(failures)}")
 
     def _edges(self, seating: Seating) -> list[int]:
-        """Each client starts with another edge, which spreads the load."""
+        """The order in which to try the edges. It starts at the client's seat, to spread the
+        load."""
         first, count = seating.seat_of(self.identity.address) or 0, len(seating.edges)
         return [(first + offset) % count for offset in range(count)]
 

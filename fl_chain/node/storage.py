@@ -29,6 +29,8 @@ class Store(Protocol[Item]):
 
 
 class MemoryStore(Generic[Item]):
+    """A `Store` that lasts only as long as the process."""
+
     def __init__(self) -> None:
         self._items: dict[Key, Item] = {}
 

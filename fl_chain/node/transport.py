@@ -15,18 +15,20 @@ Answer = TypeVar("Answer")
 
 
 class Request(Generic[Answer]):
-    """Any member may send `GetModel`, a client `Submit`, and the owner `PutModel`; the others are
-    for the round's edges."""
+    """A request to an edge, typed by its answer. Any member may send `GetModel`, a client `Submit`,
+    and the owner `PutModel`; the others are for the round's edges."""
 
 
 @dataclass(frozen=True)
 class GetModel(Request[Blob]):
+    """Asks for the bytes of the model with this hash."""
+
     model_hash: bytes
 
 
 @dataclass(frozen=True)
 class PutModel(Request[None]):
-    """The first model, which the chain has committed already."""
+    """Hands an edge the first model, which the chain has committed already."""
 
     model_hash: bytes
     data: Blob = field(repr=False)
@@ -34,14 +36,14 @@ class PutModel(Request[None]):
 
 @dataclass(frozen=True)
 class Submit(Request[list[Receipt]]):
-    """Answered with the edge's own receipt and those of the peers that it relayed to."""
+    """A client's upload, answered with the receipts of the edge and of the peers it relayed to."""
 
     upload: Upload
 
 
 @dataclass(frozen=True)
 class Offer(Request[set[Seat]]):
-    """Names uploads by seat and manifest hash; answered with the seats that the edge wants."""
+    """Tells a peer of uploads, by seat and manifest hash; answered with the seats that it wants."""
 
     round: int
     manifest_hashes: dict[Seat, bytes]
@@ -49,20 +51,23 @@ class Offer(Request[set[Seat]]):
 
 @dataclass(frozen=True)
 class Relay(Request[list[Receipt]]):
-    """Answered with the edge's receipt, unless it is too late to promise anything."""
+    """Passes an upload to a peer. Answered with its receipt, unless it is too late to promise."""
 
     upload: Upload
 
 
 @dataclass(frozen=True)
 class GetUpload(Request[Upload]):
+    """Asks a peer for an upload that the caller lacks."""
+
     round: int
     seat: Seat
 
 
 @dataclass(frozen=True)
 class GetSeeds(Request[bytes]):
-    """Answered with a box sealed to the caller's registered key."""
+    """Asks a peer for seeds of an upload; answered with a box sealed to the caller's sealing
+    key."""
 
     round: int
     seat: Seat
@@ -71,31 +76,38 @@ class GetSeeds(Request[bytes]):
 
 @dataclass(frozen=True)
 class GetShareOfSum(Request[Blob]):
+    """Asks a peer for its share of the round's sum under these weights."""
+
     round: int
     weights_hash: bytes
 
 
 class Transport(Protocol):
-    """One party's way to the edges. It must tell an edge, truly, who is calling, and keep what is
-    said from anyone else. It need not vouch for answers: every party checks what it gets."""
+    """Carries one party's requests to the edges.
+
+    It must tell an edge, truly, who is calling, and keep what is said from anyone else. It need not
+    vouch for answers: every party checks what it gets.
+    """
 
     def among(self, seating: Seating) -> "Transport":
-        """The way to the edges of this seating, by their places in it."""
+        """A transport to the edges of this seating, which it knows by their indices there."""
 
     def send(self, edge: int, request: Request[Answer]) -> Answer:
-        """Raises `Refusal` if the edge refuses or cannot be reached."""
+        """Returns the edge's answer. Raises `Refusal` if it refuses or cannot be reached."""
 
     def quickest_first(self, edges: Iterable[int]) -> list[int]:
-        """Edges that have been slow or silent come last; the others keep their order."""
+        """Orders edges so that the slow or silent come last; the others keep their order."""
 
 
 class Handler(Protocol):
+    """An edge's side of a transport: answers a request whose caller is authenticated."""
+
     def handle(self, caller: Address, request: Request[Answer]) -> Answer: ...
 
 
 @dataclass(frozen=True)
 class MemoryTransport:
-    """Calls edges that live in this process, and that never change places."""
+    """Calls edges that live in this process, and keep their indices from round to round."""
 
     caller: Address
     handler_of: Callable[[int], Handler]

@@ -11,7 +11,8 @@ MAX_WEIGHT = 2**12
 
 
 def crowd_floor(proportions: Sequence[int], hostile: int) -> tuple[list[int], bool] | None:
-    """Integer weights that meet the floor, and whether any was capped; None if too few can."""
+    """Turns a rule's proportions into integer weights that meet the floor, and says whether any was
+    capped. Returns None if too few clients have weight."""
     capped = _cap(proportions, hostile)
     largest = max(capped)
     if largest == 0:
@@ -28,6 +29,7 @@ def meets_floor(weights: Sequence[int], hostile: int) -> bool:
 
 
 def _cap(weights: Sequence[int], hostile: int) -> list[int]:
+    """Lowers the largest weights to the greatest common cap that meets the floor."""
     leader, *rest = sorted(weights, reverse=True)[hostile + 1 :]
     cap = min((leader + sum(rest)) // 2, sum(rest))
     return [min(weight, cap) for weight in weights]

@@ -30,7 +30,7 @@ def _secret() -> bytes:
 
 @dataclass(frozen=True)
 class Identity:
-    """One Ethereum key, from which the others are derived: so one keystore holds them all."""
+    """A party's secret keys. All derive from one Ethereum key, so one keystore holds them."""
 
     signing_secret: bytes = field(default_factory=_secret, repr=False)
 
@@ -55,12 +55,14 @@ class Identity:
         return EdgeKeys(self.address, self._sealing_key.public_key().public_bytes_raw())
 
     def sign(self, digest: bytes) -> bytes:
-        """In the compact form of EIP-2098: r, then s with the parity in its top bit."""
+        """Signs a hash, in the compact form of EIP-2098: r, then s with the parity in its top
+        bit."""
         signature = bytearray(self._signing_key.sign_recoverable(digest, hasher=None))
         signature[32] |= signature.pop() << 7
         return bytes(signature)
 
     def unseal(self, box: bytes, purpose: bytes) -> bytes:
+        """Decrypts a box. Raises `Refusal` unless it was sealed to this key for this `purpose`."""
         try:
             return _SUITE.decrypt(box, self._sealing_key, info=purpose)
         except InvalidTag:
@@ -68,12 +70,16 @@ class Identity:
 
 
 def seal(secret: bytes, recipient: EdgeKeys, purpose: bytes) -> bytes:
+    """Encrypts a secret into a box that only this edge can unseal, and only for this `purpose`."""
     key = X25519PublicKey.from_public_bytes(recipient.sealing_key)
     return _SUITE.encrypt(secret, key, info=purpose)
 
 
 def signer_of(digest: bytes, signature: bytes) -> Address | None:
-    """Accepts exactly what the contract accepts: an edge must not take what it cannot record."""
+    """The account that signed a hash, or None for an invalid signature.
+
+    It accepts exactly what the contract accepts: an edge must not take what it cannot record.
+    """
     if len(signature) != SIGNATURE_BYTES:
         return None
     parity, s = divmod(int.from_bytes(signature[32:], "big"), 2**255)
@@ -97,16 +103,19 @@ def hash_words(*values: int | bytes) -> bytes:
 
 @lru_cache(maxsize=8)
 def domain_separator(chain_id: int, contract: Address) -> bytes:
+    """The EIP-712 domain, which binds a signature to one federation on one chain."""
     return hash_words(keccak(_DOMAIN), keccak(b"fl-chain"), keccak(b"1"), chain_id, contract)
 
 
 def manifest_digest(
     seating: Seating, round_number: int, seat: Seat, norm: int, manifest_hash: bytes
 ) -> bytes:
+    """The EIP-712 hash that a client signs for its upload."""
     return _typed(seating, _MANIFEST, round_number, seating.account_of(seat), norm, manifest_hash)
 
 
 def receipt_digest(seating: Seating, round_number: int, seat: Seat, manifest_hash: bytes) -> bytes:
+    """The EIP-712 hash that an edge signs as its receipt for an upload."""
     return _typed(seating, _RECEIPT, round_number, seating.account_of(seat), manifest_hash)
 
 

@@ -34,13 +34,15 @@ def _used(count: int) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class Measurements:
-    """Values, or one edge's shares of them, by position in the cohort."""
+    """A cohort's measurements, or one edge's shares of them. Arrays go by position."""
 
     squared_norms: Words
     validity: Words
     squared_distances: Words
 
     def pack(self) -> bytes:
+        """Encodes them as the contract takes them: for each client its squared norm, its validity
+        values and its squared distances to the clients before it."""
         table = np.column_stack([self.squared_norms, self.validity, self.squared_distances])
         return pack_words(table[_used(len(table))])
 
@@ -62,12 +64,14 @@ class Measurements:
         return [int(i) for i in np.flatnonzero(sound & ~self.validity.any(axis=1))]
 
     def keep(self, positions: Sequence[int]) -> "Measurements":
+        """The measurements of only the clients at these positions."""
         rows = np.array(positions, np.intp)
         distances = self.squared_distances[np.ix_(rows, rows)]
         return Measurements(self.squared_norms[rows], self.validity[rows], distances)
 
     def scaled(self, norms: Sequence[int]) -> list[list[int]]:
-        """|a·x − b·y|² for each pair of accepted directions x, y with norms a, b; exact."""
+        """The exact squared distances between the updates, not just their directions: |a·x − b·y|²
+        for each pair of accepted directions x, y with norms a, b."""
         a = np.array(norms, object)
         weighted = a * self.squared_norms.astype(object)
         exact = np.outer(a, a) * self.squared_distances.astype(object)

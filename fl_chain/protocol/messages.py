@@ -25,7 +25,10 @@ MAX_HEAD_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Manifest:
-    """Commits to all of an upload. `commitments` go by coalition, and `boxes` by edge."""
+    """The list of hashes and boxes that fixes all of an upload.
+
+    `commitments` has the hash of each coalition's seed, and `boxes` each edge's sealed seeds.
+    """
 
     model_hash: bytes
     timestamp: int
@@ -75,7 +78,7 @@ class Upload:
         return _ENVELOPE.size + sum(map(len, parts))
 
     def head(self) -> bytes:
-        """On the wire and on the disk, an upload is this and then its masked vector."""
+        """Encodes all but the masked vector, which follows it on the wire and on the disk."""
         claims = (self.round, self.seat, self.norm.to_bytes(12, "big"), self.signature)
         lengths = (len(self.manifest), len(self.masked_proof))
         return _ENVELOPE.pack(_FORMAT, *claims, *lengths) + self.manifest + self.masked_proof
@@ -112,12 +115,12 @@ def cut(data: bytes, size: int) -> tuple[bytes, ...]:
 
 
 def write_words(words: Words) -> memoryview:
-    """Without a copy: the words must not change afterwards."""
+    """Field elements as little-endian bytes. It avoids a copy, so they must not change later."""
     return np.ascontiguousarray(words, "<u8").data.cast("B").toreadonly()
 
 
 def check_words(data: Blob, count: int, what: str) -> None:
-    """Refuses all but exactly `count` field elements."""
+    """Raises `Refusal` unless `data` is exactly `count` field elements. `what` names it there."""
     if len(data) != 8 * count:
         raise Refusal(f"{what} has {len(data)} bytes, not {8 * count}")
     if any(np.frombuffer(piece, "<u8").max() >= P for piece in pieces(data)):

@@ -34,13 +34,17 @@ def invited_of(enrolled: int, invited: int | None) -> int:
 
 
 def default_hostile(clients: int) -> int:
-    """The largest f ≤ 0.3·m with m ≥ 2f + 4, else 0."""
+    """How many of m clients may be hostile by default: the largest f ≤ 0.3·m with m ≥ 2f + 4, else
+    0."""
     return max(0, min(3 * clients // 10, (clients - 4) // 2))
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """m clients, f of them hostile; n edges, t of them colluding, e of those faulty."""
+    """The counts that a round's promises rest on, checked against the protocol's limits.
+
+    There are m clients, f of them hostile; and n edges, t of them colluding, e of those faulty.
+    """
 
     clients: int
     hostile: int
@@ -57,6 +61,7 @@ class Thresholds:
         faulty: int | None = None,
         hostile: int | None = None,
     ) -> "Thresholds":
+        """Fills in the defaults: e = t, and f from `default_hostile`."""
         hostile = default_hostile(clients) if hostile is None else hostile
         return cls(clients, hostile, edges, colluding, colluding if faulty is None else faulty)
 
@@ -100,7 +105,8 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Deadlines:
-    """In seconds of the chain's time; `Terms` in IRoster.sol says what each spans."""
+    """How long a round's steps may take, in seconds of the chain's time. `Terms` in IRoster.sol
+    says what each spans."""
 
     upload: int = 3600
     relay: int = 600
@@ -109,6 +115,8 @@ class Deadlines:
 
 @dataclass(frozen=True)
 class EdgeKeys:
+    """An edge's public keys: the account that it signs with, and the key for its boxes."""
+
     account: Address
     sealing_key: bytes
 
@@ -139,7 +147,7 @@ class Seating:
         return self.ids[seat]
 
     def ids_of(self, seats: Iterable[Seat]) -> list[ClientId]:
-        """In ascending order."""
+        """The ids of the clients in these seats, in ascending order."""
         return sorted(map(self.id_of, seats))
 
     def account_of(self, seat: Seat) -> Address:

@@ -10,11 +10,13 @@ from fl_chain.protocol.verdict import Cohort, Verdict
 
 
 def mean(cohort: Cohort) -> Verdict:
+    """Averages the updates by their clients' sizes, and flags nobody."""
     weights = [size * norm for size, norm in zip(cohort.sizes, cohort.norms, strict=True)]
     return Verdict(weights, sum(weights) // sum(cohort.sizes), {})
 
 
 def multi_krum(cohort: Cohort) -> Verdict:
+    """Flags the updates that lie farthest from their nearest neighbours, and averages the rest."""
     count, hostile = len(cohort.norms), cohort.hostile
     neighbours = count - hostile - 2
     scores = [

@@ -14,7 +14,10 @@ from fl_chain.sharing.shamir import Coalition
 
 @dataclass(frozen=True)
 class Seeds:
-    """All of an upload's seeds at its client; at an edge, those that it may hold."""
+    """An upload's seeds, by coalition. Its client has all, and an edge those that it may hold.
+
+    Everything derived from them is bound to `context`, which names the upload.
+    """
 
     context: bytes
     by_coalition: Mapping[Coalition, bytes] = field(repr=False)
@@ -41,6 +44,7 @@ class Seeds:
         return seeds
 
     def seal(self, coalitions: Sequence[Coalition], recipient: EdgeKeys) -> bytes:
+        """Puts these coalitions' seeds into a box for one edge."""
         plain = b"".join(self.by_coalition[coalition] for coalition in coalitions)
         return seal(plain, recipient, _purpose(self.context))
 
@@ -54,6 +58,7 @@ class Seeds:
         return self._streams("proof mask")
 
     def zero_streams(self, seal_hash: bytes) -> dict[Coalition, Stream]:
+        """The randomness for the shares of zero that hide an edge's post. Each seal has its own."""
         return self._streams("zero shares", seal_hash)
 
     def _streams(self, label: str, *extra: bytes) -> dict[Coalition, Stream]:

@@ -14,7 +14,7 @@ from fl_chain.sharing.shamir import Share, zero_shares
 
 
 def measure(edge: int, cohort: Sequence[HeldUpload], seal: bytes) -> Measurements:
-    """Shares of every norm, validity value and distance, each hidden under a share of zero.
+    """An edge's shares of the cohort's measurements, each hidden under a share of zero.
 
     A bare product of shares would tell one edge a linear equation on each pair of updates.
     """
@@ -35,6 +35,7 @@ def measure(edge: int, cohort: Sequence[HeldUpload], seal: bytes) -> Measurement
 
 
 def share_of_sum(edge: int, cohort: Sequence[HeldUpload], weights: Sequence[int]) -> Words:
+    """An edge's share of the weighted sum of the directions. `weights` go by position."""
     total = np.zeros(cohort[0].verified.dimension, np.uint64)
     terms = [(_share(held, edge), w) for held, w in zip(cohort, weights, strict=True) if w]
     for span in chunks(total.size):
@@ -65,7 +66,10 @@ def _validity(held: HeldUpload, edge: int, projector: proof.Projector) -> Words:
 
 
 def _products(edge: int, cohort: Sequence[HeldUpload]) -> tuple[Words, Words]:
-    """One pass over the shares, a chunk at a time: no edge holds them all at once."""
+    """An edge's shares of the directions' inner products, and of their validity values.
+
+    It makes one pass, a chunk at a time, so that the shares are never all in memory.
+    """
     shares = [_share(held, edge) for held in cohort]
     projectors = [_projector(held) for held in cohort]
     gram = Gram(len(cohort))

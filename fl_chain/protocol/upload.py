@@ -66,7 +66,8 @@ class HeldUpload:
 
 
 def challenge(context: bytes, vector_hash: bytes, commitments: Sequence[bytes]) -> Stream:
-    """The projections' randomness. These inputs fix x, so the client cannot fit x to it."""
+    """The randomness of the proof's projections. These inputs fix the direction, so the client
+    cannot fit that to it."""
     return Stream(digest("projections", context, vector_hash, *commitments))
 
 
@@ -121,7 +122,10 @@ def deal(
 
 
 def verify_head(invitation: Invitation, upload: Upload, dimension: int) -> Manifest:
-    """Refuses an upload that its client did not sign for this round and model. Needs no vector."""
+    """Checks all of an upload but its masked vector, which need not have arrived yet.
+
+    Raises `Refusal` unless it is well formed, and its client signed it for this round and model.
+    """
     seating, seat = invitation.seating, upload.seat
     if upload.round != invitation.round:
         raise Refusal(f"the upload is for round {upload.round}, not {invitation.round}")
@@ -144,6 +148,7 @@ def verify_head(invitation: Invitation, upload: Upload, dimension: int) -> Manif
 
 
 def verify(invitation: Invitation, upload: Upload, dimension: int) -> VerifiedUpload:
+    """Checks all of an upload that needs no secret key. Raises `Refusal` if any of it fails."""
     manifest, seating = verify_head(invitation, upload, dimension), invitation.seating
     check_words(upload.masked_vector, dimension, "the masked vector")
     if digest("masked vector", upload.masked_vector) != manifest.vector_hash:

@@ -8,7 +8,7 @@ from fl_chain.protocol.measurements import Measurements
 
 @dataclass(frozen=True)
 class Cohort:
-    """The accepted clients, in client order."""
+    """What a rule judges: the cohort without its rejected clients, by position."""
 
     hostile: int
     norms: Sequence[int]
@@ -23,7 +23,8 @@ class Cohort:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`flags` holds each outlier's score, by position."""
+    """A rule's weights, step and flags. `weights` go by position, and `flags` maps each outlier's
+    position to its score."""
 
     weights: list[int]
     step: int

@@ -19,8 +19,10 @@ from fl_chain.simulation.settings import SimulationSettings
 
 
 class Aggregator(Protocol):
+    """Holds a simulation's model, and turns each round's updates into the next one."""
+
     def invited(self) -> list[ClientId]:
-        """To the next round, in the order of their seats."""
+        """The clients invited to the next round, in the order of their seats."""
 
     def model_of(self, client: ClientId) -> Model:
         """The current model, as this client gets it."""
@@ -32,6 +34,8 @@ class Aggregator(Protocol):
 
 
 class PrivateAggregator:
+    """Plays each round through the whole protocol, on a `LocalFederation`."""
+
     def __init__(self, federation: LocalFederation, model: Model) -> None:
         self._federation = federation
         federation.publish(model)
@@ -53,6 +57,9 @@ class PrivateAggregator:
 
 
 class PlaintextAggregator:
+    """Applies a rule to the updates themselves, with no shares and no chain. `played` counts the
+    rounds that a resumed run has behind it."""
+
     def __init__(
         self, defence: Defence, model: Model, played: int, settings: SimulationSettings
     ) -> None:

@@ -18,7 +18,8 @@ from fl_chain.protocol.rules import RULES
 
 
 def private_rule(rule: str | Callable[..., Any], artifacts: Path) -> str:
-    """The contract that runs a rule. For a plaintext rule, the error says why none can."""
+    """The name of the contract that runs a rule. For a plaintext rule, the error says why none
+    can."""
     name = name_of(rule)
     if name not in RULES and (name in DEFENCES or ":" in name):
         reason = DEFENCES[name].not_private if name in DEFENCES else Defence.not_private
@@ -30,6 +31,7 @@ def private_rule(rule: str | Callable[..., Any], artifacts: Path) -> str:
 
 
 def as_sizes(sizes: Sequence[int] | None, clients: int) -> list[int]:
+    """Checks the clients' sizes. By default each is 1."""
     if sizes is None:
         return [1] * clients
     if len(sizes) != clients:
@@ -41,7 +43,7 @@ def as_sizes(sizes: Sequence[int] | None, clients: int) -> list[int]:
 
 
 def as_vectors(updates: Sequence[Any], clients: int) -> tuple[list[NDArray[Any] | None], int]:
-    """The updates as arrays, and their common length."""
+    """Checks the updates, and returns them as arrays with their common length. None stays None."""
     if len(updates) != clients:
         raise InputError(
             f"got {len(updates)} updates for {clients} clients: pass None for an absent client"

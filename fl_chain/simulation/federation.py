@@ -44,6 +44,8 @@ _NO_UPDATE = UnusableUpdate("it had no update")
 
 @dataclass(frozen=True)
 class Parties:
+    """The secret keys of everyone in a simulated federation. `clients` go by id."""
+
     owner: Identity
     edges: list[Identity]
     clients: list[Identity]
@@ -112,17 +114,19 @@ class LocalFederation:
 
     @property
     def address(self) -> str:
-        """The contract's."""
+        """The address of the federation's contract, with its checksum."""
         return to_checksum_address(self.contract.address)
 
     @cached_property
     def web3(self) -> "Web3":
+        """A web3.py connection to the federation's chain, for queries of your own."""
         from web3 import Web3  # slow to import
 
         return Web3(Web3.HTTPProvider(self.node.url))
 
     def aggregate(self, updates: Sequence[Any]) -> RoundResult:
-        """One round. Takes one 1-D array or tensor for each client, or None for an absent one."""
+        """Plays one round. Takes a 1-D array or tensor for each client, or None for an absent
+        one."""
         self.begin(updates)
         return self.finish()
 
@@ -143,12 +147,12 @@ class LocalFederation:
         self.submit(sent)
 
     def invited(self, status: Status) -> list[ClientId]:
-        """To the round after `status`, in the order of their seats."""
+        """The clients invited to the round after `status`, in the order of their seats."""
         counts = len(self.clients), self.thresholds.clients
         return list(map(ClientId, draw(*counts, status.model_hash, status.round + 1)))
 
     def publish(self, model: Model) -> None:
-        """The owner commits the first model, unless one is, and hands it to the edges."""
+        """Has the owner commit the first model, if none is committed, and hands it to the edges."""
         if not any(self.contract.status().model_hash):
             self.contract.publish_model(self.owner, model)
         self._dimension = model.dimension
@@ -156,7 +160,8 @@ class LocalFederation:
             edge.state.store_model(model)
 
     def submit(self, updates: Mapping[ClientId, NDArray[Any] | UnusableUpdate]) -> None:
-        """Opens a round, for updates of the model that each client has fetched."""
+        """Opens a round, and uploads each client's update of the model that it has fetched. A
+        client with no usable update is absent."""
         self._trace = RoundTrace(len(self.node.sent))
         with self._timed("uploading"):
             leaving = set(self.contract.status().seating.ids)
@@ -235,8 +240,11 @@ class LocalFederation:
         return MemoryTransport(party.address, lambda edge: self.edges[edge].handler)
 
     def _let_an_edge_act(self) -> bool:
-        """Edges take turns, so that each does its part, as when they run side by side. One
-        that stands by does so only after passing its turns."""
+        """Lets one edge take a step, and says whether any could.
+
+        Edges take turns, so that each does its part, as when they run side by side. One that stands
+        by acts only after passing its turns.
+        """
         for _ in range(TURNS * len(self.edges)):
             self._turns.rotate(-1)
             if self.edges[self._turns[-1]].step():
@@ -244,7 +252,7 @@ class LocalFederation:
         return False
 
     def _wait(self, status: Status) -> None:
-        """Every edge is idle: bring on the confirmations, or else the next deadline."""
+        """Unblocks idle edges: mines the confirmations, or else skips to the next deadline."""
         if self._confirmations:
             development.mine(self.node, self._confirmations)
             if self._let_an_edge_act():

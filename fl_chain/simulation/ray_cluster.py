@@ -10,8 +10,9 @@ from fl_chain.errors import FlChainError, SetupError
 
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
-    """Yields the `ray` module. A connection that the caller has made is used as it is."""
-    # A cluster that starts asks its cloud's metadata service about itself: the user's to decide.
+    """Connects to a running cluster, and yields the `ray` module. A connection that the caller has
+    made already is used as it is, and left open."""
+    # Starting a cluster queries the cloud's metadata service, so that is left to the user.
     if address == "local":
         raise SetupError("ray is the address of a running cluster, or auto: start one first")
     try:

@@ -18,8 +18,10 @@ from fl_chain.sharing.field import Integers
 
 @dataclass(frozen=True)
 class RoundResult:
-    """Clients and edges are their indices, and arrays go by the order of `invited`.
-    docs/python.md describes each field."""
+    """The outcome of one committed round. docs/python.md describes each field.
+
+    Clients are given by id and edges by index. Arrays over clients go by the order of `invited`.
+    """
 
     round: int
     model_hash: str
@@ -56,7 +58,7 @@ class RoundTrace:
 def summarise(
     contract: FederationContract, status: Status, openings: Sequence[Opening], trace: RoundTrace
 ) -> RoundResult:
-    """Reads a round that is over. Raises `RoundFailed` if it was aborted."""
+    """Builds the result of a round that is over. Raises `RoundFailed` if it was aborted."""
     log, seating = contract.log(status), status.seating
     outcomes = Outcomes(seating, log)
     absent = outcomes.ids(Outcome.ABSENT)
@@ -98,7 +100,8 @@ def summarise(
 
 
 def list_by(reasons: dict[ClientId, str]) -> str:
-    """Each reason once, after the clients that it applies to."""
+    """Formats reasons for the end of an error message: each once, after the clients that it
+    fits."""
     clients: dict[str, list[str]] = {}
     for client, reason in reasons.items():
         clients.setdefault(reason, []).append(str(client))

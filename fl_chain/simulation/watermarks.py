@@ -24,7 +24,11 @@ def enrol_owners(
     federation: LocalFederation | None,
     folder: Path | None,
 ) -> list[OwnedKey]:
-    """Before the first round, so that labels follow from the first model that is committed."""
+    """Makes or reloads each mark owner's key, and in a private run registers its mark.
+
+    Call it before the first round, so that the labels follow from the model that this round
+    commits.
+    """
     owners = []
     for client in clients:
         identity = federation and federation.parties.clients[client]
@@ -45,7 +49,7 @@ def enrol_owners(
 
 
 def owners_in(folder: Path) -> tuple[list[OwnedKey], bytes]:
-    """A run folder's keys, and the hash that their labels follow from."""
+    """A run folder's watermark keys, and the model hash that their labels follow from."""
     owners = sorted(
         map(load_key, (folder / SECRETS).glob("watermark-*.json")), key=lambda o: o.client
     )
@@ -56,5 +60,6 @@ def owners_in(folder: Path) -> tuple[list[OwnedKey], bytes]:
 
 
 def verify_watermarks(folder: str | Path, predict: Predict) -> list[dict[str, Any]]:
-    """For each owner of a run: `client`, `hits`, `triggers`, `p_value` and `verified`."""
+    """Tests a suspect for each mark of a run. Returns, for each mark owner, `client`, `hits`,
+    `triggers`, `p_value` and `verified`."""
     return findings(*owners_in(Path(folder)), predict)

@@ -30,8 +30,11 @@ _REGRESSION_BINS = 10
 
 @dataclass(frozen=True)
 class Datasets:
-    """A dataset or a Flower client for each client, and the test set. `schema` describes data that
-    came from files, and `notes` say what was left out of those, and why."""
+    """A federation's data: a dataset or a Flower client for each client, and the test set.
+
+    `schema` describes data that came from files, and `notes` say what was left out of those, and
+    why.
+    """
 
     clients: list[Any] = field(repr=False)
     test: Data | None = field(repr=False)
@@ -72,7 +75,7 @@ def datasets_of(settings: Settings, scale_arrays: bool, schema: Schema | None = 
 
 
 def own_datasets(settings: Settings, schema: Schema | None) -> Datasets:
-    """One site's data, whole: nothing is held out unless it says so, and nothing is split."""
+    """Loads one site's own data. Nothing is split, or held out unless it sets `data.holdout`."""
     data = settings.data
     if _names_a_function(data.source):
         loaded = load_function("--data", data.source[0], ["a file", "a folder"])()
@@ -146,7 +149,7 @@ def _from_files(
 
 
 def _expand(name: str) -> list[Path]:
-    """A pattern, or a folder of tables, stands for its files, with site2 before site10."""
+    """The files that a pattern or a folder of tables stands for, with site2 before site10."""
     if name == "mnist":
         return [mnist_folder()]
     path = Path(name).expanduser()
@@ -161,6 +164,7 @@ def _expand(name: str) -> list[Path]:
 
 
 def joined(parts: list[Data]) -> Any:
+    """Concatenates datasets. None if there are none."""
     if len(parts) < 2:
         return parts[0] if parts else None
     tensors = [part.tensors for part in parts if isinstance(part, TensorDataset)]
@@ -184,7 +188,7 @@ def _split(train: Data, settings: Settings) -> list[Data]:
 
 
 def _groups(examples: DatasetExamples) -> Indices:
-    """What a skewed split deals out: classes, or the deciles of a regression's targets."""
+    """Each example's group in a skewed split: its class, or the decile of its regression target."""
     targets = all_targets(examples).reshape(len(examples), -1).numpy()
     if targets.shape[1] > 1:
         return np.asarray(targets.argmax(axis=1))

@@ -44,12 +44,14 @@ class Workload:
         return [site.examples.dataset for site in self.sites if isinstance(site, DatasetSite)]
 
     def scores(self, model: Model, number: int) -> Scores:
+        """Tests the model of round `number` on the test set, or else through the Flower clients."""
         if self.learner and self.test is not None:
             return self.learner.test(model, read_all(self.test))
         sites = [site for site in self.sites if isinstance(site, flower.FlowerSite)]
         return flower.mean_scores(sites, model, number)
 
     def result(self, model: Model) -> Any:
+        """The model in the form that users get: a torch module, or Flower's list of arrays."""
         if self.learner:
             return self.learner.load(model)
         return flower.arrays_of(model, sorted(model.tensors))
@@ -167,7 +169,10 @@ def _flower_client(settings: Settings, id_: int) -> Any:
 
 
 def _study(learner: Learner, candidates: Iterable[Examples]) -> Examples | None:
-    """The first examples that fit the model. A client whose own do not is told so each round."""
+    """Infers the learner's objective from the first examples that fit the model, and returns them.
+
+    Raises if none fit. A client whose own examples do not fit is told so each round.
+    """
     errors = []
     for examples in candidates:
         try:
