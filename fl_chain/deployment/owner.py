@@ -17,7 +17,7 @@ from fl_chain.config import loading
 from fl_chain.config.functions import name_of
 from fl_chain.config.validation import validated
 from fl_chain.deployment.federation_file import FederationFile, lowered
-from fl_chain.deployment.members import Card
+from fl_chain.deployment.members import Card, as_account
 from fl_chain.deployment.party import Party
 from fl_chain.errors import InputError, Refusal
 from fl_chain.files import publish_draft, write_draft, write_durably
@@ -122,7 +122,7 @@ def rotate(name: str, card: Path) -> Callable[[Document], Mapping[Address, Addre
             raise InputError(f"{card} must hold the card of one {role}")
         old, new = lowered(listed[place].unwrap()), entries[0][1]
         listed[place] = new | {key: old[key] for key in ("name", "size") if key in old}
-        new_account, old_account = (Address(bytes.fromhex(e["account"][-40:])) for e in (new, old))
+        new_account, old_account = (Address(as_account(e["account"])) for e in (new, old))
         return {new_account: old_account} if role == "client" else {}
 
     return edit

@@ -21,7 +21,7 @@ from fl_chain.simulation.records import Run
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.training_run import Options, check, simulate_from
 
-JOURNAL = "runs.jsonl"
+RESULTS = "runs.jsonl"
 _FORMAT = 1
 
 
@@ -84,7 +84,7 @@ def run_all(
     runs = [settings.model_copy(update={"ray": None}) for settings in runs]
     for settings in runs:
         check(settings, Options())
-    path = folder / JOURNAL
+    path = folder / RESULTS
     if folder.exists() and not path.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} holds something else: choose another folder")
     folder.mkdir(parents=True, exist_ok=True)

@@ -218,7 +218,7 @@ class EdgeServer:
         """Appends the request's body to a transfer, from the byte at which that stopped."""
         transfer = self._transfers.find(credentials.caller, request.match_info["ticket"])
         if transfer is None:
-            raise Refusal("this edge expects no such parcel")
+            raise Refusal("this edge expects no such transfer")
         if transfer.writer:  # an earlier request, whose connection broke unnoticed
             transfer.writer.cancel()
         if _start(request) != transfer.held:

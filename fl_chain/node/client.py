@@ -72,7 +72,9 @@ class Client:
     def resend(self, status: Status) -> Upload:
         """Delivers the last signed upload again. Refuses if a reorganisation has brought back an
         earlier round, for which the client must not sign a second one."""
-        if self.upload is None or self.upload.round > status.round:
+        if self.upload is None or self.upload.round < status.round:
+            raise Refusal(f"this client has signed no upload for round {status.round}")
+        if self.upload.round > status.round:
             raise Refusal(f"a reorganisation brought round {status.round} back: it signs no second")
         self._deliver(status.seating, self.upload)
         return self.upload
