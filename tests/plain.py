@@ -46,7 +46,7 @@ def shamir(rng, packed, degree, edges):
 
 def meets_floor(weights, hostile):
     ranked = sorted(weights, reverse=True)
-    return sum(ranked[hostile + 1 :]) >= 2 * ranked[0] > 0
+    return sum(weight**2 for weight in ranked[hostile + 1 :]) >= 2 * ranked[0] ** 2 > 0
 
 
 def cap_by_search(weights, hostile):

@@ -1,35 +1,58 @@
 """The crowd floor, which keeps any one update from standing out in the opened sum.
 
-It is the twin of `CrowdFloor.sol`. With w₁ ≥ w₂ ≥ …, the weights after the first f + 1 must total
-at least 2·w₁.
+It is the twin of `CrowdFloor.sol`. With w₁ ≥ w₂ ≥ …, the squares of the weights after the first
+f + 1 must total at least 2·w₁². Contracts of version 1 ask that of the weights themselves, which is
+less; `squares=False` gives their floor.
 """
 
 from collections.abc import Sequence
+from math import isqrt
 
 # With finer weights, lattice decoding could unmix a small sum.
 MAX_WEIGHT = 2**12
+# Solidity squares no more bits than this, so that a hundred squares fit one word.
+_SQUARED_BITS = 120
 
 
-def crowd_floor(proportions: Sequence[int], hostile: int) -> tuple[list[int], bool] | None:
-    """Turns a rule's proportions into integer weights that meet the floor, and says whether any was
-    capped. Returns None if too few clients have weight."""
-    capped = _cap(proportions, hostile)
+def crowd_floor(
+    proportions: Sequence[int], hostile: int, *, squares: bool = True
+) -> tuple[list[int], bool] | None:
+    """Turns a rule's proportions into integer weights that meet the floor, and says whether any
+    had to be lowered. None if fewer than f + 3 are positive."""
+    cap = _cap_squares if squares else _cap_sums
+    capped = cap(proportions, hostile)
     largest = max(capped)
     if largest == 0:
         return None
     rounded = [(2 * MAX_WEIGHT * weight + largest) // (2 * largest) for weight in capped]
-    weights = _cap(rounded, hostile)
+    weights = cap(rounded, hostile)
     return weights, capped != list(proportions) or weights != rounded
 
 
-def meets_floor(weights: Sequence[int], hostile: int) -> bool:
+def meets_floor(weights: Sequence[int], hostile: int, *, squares: bool = True) -> bool:
     """Whether, whichever clients are hostile, the others' updates hide one another in the sum."""
-    ordered = sorted(weights, reverse=True)
-    return sum(ordered[hostile + 1 :]) >= 2 * ordered[0] > 0 and ordered[0] <= MAX_WEIGHT
+    terms = sorted((weight**2 if squares else weight for weight in weights), reverse=True)
+    return sum(terms[hostile + 1 :]) >= 2 * terms[0] > 0 and max(weights) <= MAX_WEIGHT
 
 
-def _cap(weights: Sequence[int], hostile: int) -> list[int]:
+def _cap_squares(weights: Sequence[int], hostile: int) -> list[int]:
     """Lowers the largest weights to the greatest common cap that meets the floor."""
     leader, *rest = sorted(weights, reverse=True)[hostile + 1 :]
-    cap = min((leader + sum(rest)) // 2, sum(rest))
+    shift = max(rest[0].bit_length() - _SQUARED_BITS, 0)
+    cap = isqrt(_greatest_cap((leader >> shift) ** 2, sum((w >> shift) ** 2 for w in rest)))
+    if max(weights) >> shift <= cap:
+        return list(weights)
+    return [min(weight, cap << shift) for weight in weights]
+
+
+def _cap_sums(weights: Sequence[int], hostile: int) -> list[int]:
+    leader, *rest = sorted(weights, reverse=True)[hostile + 1 :]
+    cap = _greatest_cap(leader, sum(rest))
     return [min(weight, cap) for weight in weights]
+
+
+def _greatest_cap(leader: int, rest: int) -> int:
+    """`leader` is the largest term after the first f + 1, and `rest` the total of those after it.
+    A cap c ≥ leader needs leader + rest ≥ 2c; a lower one caps the leader too, and needs rest ≥ c.
+    """
+    return min((leader + rest) // 2, rest)
