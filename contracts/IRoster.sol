@@ -31,7 +31,7 @@ struct Terms {
 }
 
 /// @notice An edge's keys.
-/// @param sealingKey The X25519 key that clients encrypt its boxes to.
+/// @param sealingKey Its long-term X25519 key. Only version 1's rounds use it: see `announce`.
 struct Edge {
     address account;
     bytes32 sealingKey;
@@ -83,10 +83,28 @@ interface IRoster {
         uint16 place;
     }
 
+    /// @notice Where a seating came from, so that a party can check it against its own file.
+    /// @param amendment The one that left the enrolment from which its clients came.
+    /// @param enrolled How many clients that enrolment has.
+    /// @param settingsHash The start of the Keccak hash of the settings that hold for it.
+    struct Origin {
+        uint32 amendment;
+        uint16 enrolled;
+        bytes24 settingsHash;
+    }
+
+    /// @notice The block of a `KeysAnnounced`, and the start of the hash of its round and keys.
+    struct Announcement {
+        uint64 blockNumber;
+        bytes24 hash;
+    }
+
     // From these three events alone, anyone can work out every seating.
     event Chartered(Charter charter, string ruleName);
     event Serving(address federation, address watermarks);
     event Amended(uint256 indexed seating, Amendment amendment);
+    event KeysAnnounced(address indexed edge, uint256 firstRound, bytes32[] keys);
+    event Retired(address successor);
 
     error BadEdgeCount(uint256 edges, uint256 colluding, uint256 faulty);
     error BadClientCount(uint256 clients, uint256 hostile);
@@ -95,5 +113,6 @@ interface IRoster {
     error NotEnrolled(uint256 id);
     error ZeroLimit();
     error AlreadyServing(address federation);
+    error AlreadyRetired(address successor);
     error NotTheFederation(address account);
 }

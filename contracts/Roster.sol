@@ -4,6 +4,7 @@ pragma solidity ^0.8.24;
 import {Ownable, Ownable2Step} from "@openzeppelin/contracts/access/Ownable2Step.sol";
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
+import {Checkpoints} from "@openzeppelin/contracts/utils/structs/Checkpoints.sol";
 import {Amendment, Charter, Client, Edge, IRoster, Seating, Terms} from "./IRoster.sol";
 import {Seats} from "./libraries/Seats.sol";
 
@@ -11,26 +12,39 @@ import {Seats} from "./libraries/Seats.sol";
 /// @dev The owner may amend it at any time. That holds from the next round on, as a round keeps the
 /// `Seating` that it started with.
 contract Roster is IRoster, Ownable2Step {
+    using Checkpoints for Checkpoints.Trace208;
     using Seats for address;
 
     uint256 private constant MAX_INVITED = 100;
     uint256 private constant MAX_ENROLLED = 10_000;
     uint256 private constant MAX_EDGES = 64;
     uint256 private constant MAX_SEEDS = 512;
+    uint32 private constant NO_ROUND_YET = type(uint32).max;
 
     /// @notice The block to read events from: none of the federation's is older.
     uint256 public immutable FIRST_BLOCK;
     Charter public charter;
     address public watermarks;
+    /// @notice The federation that this one took over from, and the roster that takes over from it.
+    address public predecessor;
+    address public successor;
     address public federation;
     /// @notice The seating that the latest amendment made. Where clients are drawn, it has none.
     uint32 public latest;
+    /// @dev The amendments that draws use: on the present model, and on the next.
+    uint32 private _frozen;
+    uint32 private _nextFrozen = NO_ROUND_YET;
     bytes public settings;
 
     Seating[] private _seatings;
+    Origin[] private _origins;
     Member[] private _members;
     uint16[] private _enrolled;
+    /// @dev For each place in `_enrolled`, the client that it held before each amendment that
+    /// changed it. With these, every earlier enrolment can still be read.
+    mapping(uint256 place => Checkpoints.Trace208) private _replaced;
     mapping(address account => bool) private _isClient;
+    mapping(address edge => Announcement) private _announcements;
 
     constructor(Charter memory fixedTerms, Amendment memory first) Ownable(msg.sender) {
         if (fixedTerms.maxNorm == 0) revert ZeroLimit();
@@ -53,19 +67,58 @@ contract Roster is IRoster, Ownable2Step {
         _amend(amendment);
     }
 
+    /// @notice Names the federation that this one will take over from. Only the owner may, and only
+    /// before `serve`.
+    function succeed(address earlier) external onlyOwner {
+        if (federation != address(0)) revert AlreadyServing(federation);
+        predecessor = earlier;
+    }
+
+    /// @notice Lets no further round open, for good, and names the one roster whose federation may
+    /// take over. A round under way is played to its end. Only the owner may, and only once.
+    function retire(address next) external onlyOwner {
+        if (successor != address(0)) revert AlreadyRetired(successor);
+        if (next == address(0)) revert BadMember(next);
+        successor = next;
+        emit Retired(next);
+    }
+
+    /// @notice Publishes the caller's sealing keys, one for each round from `firstRound` on, in
+    /// place of its earlier ones. Anyone may, but only an edge's are ever read.
+    /// @dev The keys are in the event alone, as storage would cost more.
+    function announce(uint256 firstRound, bytes32[] calldata keys) external {
+        bytes24 hash = bytes24(keccak256(abi.encodePacked(firstRound, keys)));
+        _announcements[msg.sender] = Announcement(SafeCast.toUint64(block.number), hash);
+        emit KeysAnnounced(msg.sender, firstRound, keys);
+    }
+
     /// @notice Gives a new round its seating. Only the federation may call it.
+    /// @dev A draw's seed comes from the committed model. So a draw takes the clients, their count
+    /// and f as they stood when the round that made that model opened: nobody knew it then.
     /// @param seed Decides the draw, where more clients are enrolled than a round invites.
-    function seat(bytes32 seed) external returns (uint32 index, Seating memory seating) {
+    /// @param sameModel Whether the last round was aborted, so that its model still holds.
+    function seat(bytes32 seed, bool sameModel)
+        external
+        returns (uint32 index, Seating memory seating)
+    {
         if (msg.sender != federation) revert NotTheFederation(msg.sender);
-        (index, seating) = (latest, _seatings[latest]);
+        if (successor != address(0)) revert AlreadyRetired(successor);
+        index = latest;
+        uint32 frozen = sameModel ? _frozen : _nextFrozen == NO_ROUND_YET ? index : _nextFrozen;
+        (_frozen, _nextFrozen) = (frozen, index);
+        seating = _seatings[index];
         if (seating.seats.length() > 2 * uint256(seating.edges)) return (index, seating);
 
+        Seating storage then = _seatings[frozen];
+        (seating.clients, seating.minClients) = (then.clients, then.minClients);
+        (seating.terms.invited, seating.terms.hostile) = (then.terms.invited, then.terms.hostile);
         uint256[] memory words = new uint256[](2 * uint256(seating.edges) + seating.clients);
         for (uint256 i = 0; i < 2 * uint256(seating.edges); ++i) {
             words[i] = seating.seats.wordAt(i);
         }
-        _draw(seed, words, seating.clients);
+        _draw(seed, frozen, words, seating.clients);
         seating.seats = Seats.write(words);
+        _origins.push(Origin(frozen, _origins[frozen].enrolled, _origins[index].settingsHash));
         index = SafeCast.toUint32(_seatings.length);
         _seatings.push(seating);
     }
@@ -100,8 +153,37 @@ contract Roster is IRoster, Ownable2Step {
         }
         clients = new Client[](seats.length() - 2 * edges.length);
         for (uint256 i = 0; i < clients.length; ++i) {
-            uint256 word = seats.clientWord(edges.length, i);
-            clients[i] = Client(Seats.idIn(word), Seats.accountIn(word), Seats.sizeIn(word));
+            clients[i] = _unpack(seats.clientWord(edges.length, i));
+        }
+    }
+
+    /// @notice Which enrolment a seating's clients came from, and which settings held for it.
+    function originOf(uint256 index) external view returns (Origin memory) {
+        return _origins[index];
+    }
+
+    /// @notice Lists up to `count` clients of the enrolment behind a seating, from `first` on.
+    function enrolmentOf(uint256 index, uint256 first, uint256 count)
+        external
+        view
+        returns (Client[] memory page)
+    {
+        Origin memory origin = _origins[index];
+        page = new Client[](Math.min(count, Math.saturatingSub(origin.enrolled, first)));
+        for (uint256 i = 0; i < page.length; ++i) {
+            page[i] = _unpack(_clientAsOf(origin.amendment, first + i));
+        }
+    }
+
+    /// @notice Where to find each account's latest `KeysAnnounced`.
+    function announcements(address[] calldata edges)
+        external
+        view
+        returns (Announcement[] memory found)
+    {
+        found = new Announcement[](edges.length);
+        for (uint256 i = 0; i < edges.length; ++i) {
+            found[i] = _announcements[edges[i]];
         }
     }
 
@@ -140,6 +222,8 @@ contract Roster is IRoster, Ownable2Step {
                 Seats.write(words), uint8(clients), uint8(edges.length), uint8(minClients), terms
             )
         );
+        bytes24 settingsHash = bytes24(keccak256(amendment.settings));
+        _origins.push(Origin(latest, uint16(_enrolled.length), settingsHash));
         emit Amended(latest, amendment);
     }
 
@@ -147,6 +231,8 @@ contract Roster is IRoster, Ownable2Step {
         if (client.id == _members.length) {
             _enrolled.push(client.id);
             _members.push().place = uint16(_enrolled.length);
+        } else {
+            _remember(_enrolledMember(client.id).place - 1);
         }
         Member storage member = _enrolledMember(client.id);
         delete _isClient[member.account];
@@ -159,6 +245,8 @@ contract Roster is IRoster, Ownable2Step {
 
     function _remove(uint16 id) private {
         Member storage member = _enrolledMember(id);
+        _remember(member.place - 1);
+        _remember(_enrolled.length - 1);
         uint16 last = _enrolled[_enrolled.length - 1];
         _enrolled[member.place - 1] = last;
         _members[last].place = member.place;
@@ -167,18 +255,35 @@ contract Roster is IRoster, Ownable2Step {
         delete _isClient[member.account];
     }
 
+    /// @dev Keeps the client at `place`, which the amendment under way is about to change.
+    function _remember(uint256 place) private {
+        uint48 amendment = SafeCast.toUint48(_seatings.length);
+        (bool exists, uint48 last,) = _replaced[place].latestCheckpoint();
+        if (exists && last == amendment) return;
+        _replaced[place].push(amendment, uint208(_clientAt(place)));
+    }
+
     /// @dev Draws `count` distinct clients into the last `count` words, by Floyd's algorithm. Every
     /// set is as likely as any other, and the cost does not depend on how many are enrolled.
-    function _draw(bytes32 seed, uint256[] memory words, uint256 count) private view {
+    function _draw(bytes32 seed, uint32 amendment, uint256[] memory words, uint256 count)
+        private
+        view
+    {
         uint256[MAX_ENROLLED / 256 + 1] memory taken;
-        uint256 enrolled = _enrolled.length;
+        uint256 enrolled = _origins[amendment].enrolled;
         for (uint256 left = count; left > 0; --left) {
             uint256 last = enrolled - left;
             uint256 place = uint256(keccak256(abi.encode(seed, left))) % (last + 1);
             if ((taken[place / 256] >> (place % 256)) & 1 == 1) place = last;
             taken[place / 256] |= 1 << (place % 256);
-            words[words.length - left] = _clientAt(place);
+            words[words.length - left] = _clientAsOf(amendment, place);
         }
+    }
+
+    /// @dev The client that was at `place` just after an amendment.
+    function _clientAsOf(uint48 amendment, uint256 place) private view returns (uint256 word) {
+        word = _replaced[place].lowerLookup(amendment + 1);
+        if (word == 0) word = _clientAt(place);
     }
 
     /// @dev The client at `place` among the enrolled, counted from 0, as `Seats` packs it.
@@ -227,5 +332,9 @@ contract Roster is IRoster, Ownable2Step {
         if (terms.uploadSeconds == 0 || terms.relaySeconds == 0 || terms.resolveSeconds == 0) {
             revert ZeroLimit();
         }
+    }
+
+    function _unpack(uint256 word) private pure returns (Client memory) {
+        return Client(Seats.idIn(word), Seats.accountIn(word), Seats.sizeIn(word));
     }
 }

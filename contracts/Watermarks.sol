@@ -2,7 +2,7 @@
 pragma solidity ^0.8.24;
 
 import {MerkleProof} from "@openzeppelin/contracts/utils/cryptography/MerkleProof.sol";
-import {IFederation} from "./IFederation.sol";
+import {IRounds} from "./IRounds.sol";
 
 /// @notice Registers marks before they are trained into the model, and checks claims to them.
 /// @dev A trigger's label follows from its secret salt and from a model that did not exist at the
@@ -35,7 +35,7 @@ contract Watermarks {
         bytes32[] proof;
     }
 
-    IFederation public immutable FEDERATION;
+    IRounds public immutable FEDERATION;
 
     Mark[] private _marks;
 
@@ -47,7 +47,7 @@ contract Watermarks {
     error WrongBinding(uint256 round, bytes32 modelHash);
     error WrongOpening(uint256 index);
 
-    constructor(IFederation federation) {
+    constructor(IRounds federation) {
         FEDERATION = federation;
     }
 
@@ -113,7 +113,7 @@ contract Watermarks {
 
     function _checkBinding(uint256 afterRound, Binding calldata binding) private view {
         uint256 round = afterRound + 1;
-        while (FEDERATION.getRound(round).stage == IFederation.Phase.Aborted) ++round;
+        while (FEDERATION.getRound(round).stage == IRounds.Phase.Aborted) ++round;
         if (round != binding.round || !FEDERATION.committed(round, binding.modelHash)) {
             revert WrongBinding(binding.round, binding.modelHash);
         }

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -72,14 +73,17 @@ class Artifact:
     """A compiled contract, which encodes its calls and decodes its answers.
 
     It is read from `NAME.json`, with the keys `abi` and `bytecode`, as our build and brownie write.
+
+
+    It knows the functions, events and errors of `also` too.
     """
 
-    def __init__(self, name: str, folder: Path = SHIPPED) -> None:
+    def __init__(self, name: str, folder: Path = SHIPPED, also: "Artifact | None" = None) -> None:
         path = folder / f"{name}.json"
         if not path.is_file():
             raise InputError(f"no compiled contract {name} in {folder}: run `brownie compile`")
         compiled = json.loads(path.read_bytes())
-        self.abi: list[dict[str, Any]] = compiled["abi"]
+        self.abi: list[dict[str, Any]] = [*(also.abi if also else ()), *compiled["abi"]]
         self.bytecode = from_hex(compiled["bytecode"])
         entries = [_Entry(entry) for entry in self.abi if "inputs" in entry]
         self._by_name = {entry.name: entry for entry in entries}
@@ -134,3 +138,10 @@ class Artifact:
         values = codec.decode(entry.input_types, data[4:])
         shown = (f"0x{value.hex()}" if isinstance(value, bytes) else str(value) for value in values)
         return f"{entry.name}({', '.join(shown)})"
+
+
+@cache
+def rounds_artifact(folder: Path = SHIPPED) -> Artifact:
+    """Knows public and sealed federations of every release, and their rosters' errors."""
+    sealed = Artifact("SealedFederation", also=Artifact("Roster"))
+    return Artifact("Federation", folder, also=sealed)

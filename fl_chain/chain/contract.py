@@ -1,23 +1,28 @@
-"""Typed bindings of `Federation.sol`."""
+"""Typed bindings of `Federation.sol` and `SealedFederation.sol`, of this release or an earlier."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from fl_chain.chain.abi import SHIPPED, Artifact, Struct
+from fl_chain.chain.abi import SHIPPED, Artifact, Struct, rounds_artifact
+from fl_chain.chain.announced_keys import AnnouncedKeys
 from fl_chain.chain.deployed import Deployed, NoContract, create
 from fl_chain.chain.node import Node, address_from, to_hex
+from fl_chain.chain.private_rule import private_judge
 from fl_chain.chain.roster import Membership, RosterContract
 from fl_chain.chain.round_log import RoundLog
-from fl_chain.chain.state import Status, bitmap
-from fl_chain.errors import ChainError
+from fl_chain.chain.state import SealedStatus, Status
+from fl_chain.errors import ChainError, InputError
+from fl_chain.protocol.ballot import Ballot
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.messages import Upload
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address, Seat, Seating
+from fl_chain.protocol.parameters import SEALED, VERSION_1, Address, Kind, Seat, Seating
 from fl_chain.protocol.reconstruction import Agreement
-from fl_chain.protocol.sealing import Record
+from fl_chain.protocol.sealing import Record, bitmap
+from fl_chain.protocol.weighing import Judge
 
 _STATUS_TRIES = 5
 
@@ -26,7 +31,7 @@ class FederationContract(Deployed):
     """Reads a deployed federation's rounds, and sends the transactions that play them."""
 
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
-        super().__init__(node, address, Artifact("Federation", artifacts))
+        super().__init__(node, address, rounds_artifact(artifacts))
         self._artifacts = artifacts
         self._seatings: dict[bytes, Seating] = {}
 
@@ -40,27 +45,61 @@ class FederationContract(Deployed):
         rule: str,
         max_norm: int = DEFAULT_MAX_NORM,
         artifacts: Path = SHIPPED,
+        viewing_seconds: int | None = None,
     ) -> "FederationContract":
-        """Deploys a federation's contracts. `rule` names a compiled `IRule` among `artifacts`."""
-        counts = membership.thresholds
-        charter = {
-            "colluding": counts.colluding,
-            "faulty": counts.faulty,
-            "maxNorm": max_norm,
-            "rule": create(node, owner, Artifact(rule, artifacts)),
-        }
-        roster = RosterContract.deploy(node, owner, charter, membership, artifacts)
-        address = create(node, owner, Artifact("Federation", artifacts), roster.address)
-        roster.serve(
-            owner, address, create(node, owner, Artifact("Watermarks", artifacts), address)
-        )
+        """Deploys a federation's contracts. `rule` names a compiled `IRule` among `artifacts`. With
+        `viewing_seconds` its rounds are sealed, and edges keep their viewing keys that long."""
+        roster = RosterContract.deploy(node, owner, membership, rule, max_norm, artifacts)
+        return cls.deploy_on(roster, owner, artifacts, viewing_seconds)
+
+    @classmethod
+    def deploy_on(
+        cls, roster: RosterContract, owner: Identity, artifacts: Path, viewing_seconds: int | None
+    ) -> "FederationContract":
+        """Deploys the federation that a new roster is to serve, and its `Watermarks`."""
+        node = roster.node
+        if viewing_seconds is None:
+            address = create(node, owner, Artifact("Federation", artifacts), roster.address)
+        else:
+            sealed = Artifact("SealedFederation", artifacts)
+            address = create(node, owner, sealed, roster.address, viewing_seconds)
+        watermarks = create(node, owner, Artifact("Watermarks", artifacts), address)
+        roster.serve(owner, address, watermarks)
         return cls(node, address, artifacts)
+
+    @cached_property
+    def kind(self) -> Kind:
+        """Told from the code, as an RPC node's outage could pass for a missing function."""
+        code = self.node.code(self.address)
+        if not code:
+            raise NoContract(f"there is no contract at {to_hex(self.address)} on this chain")
+        if self.artifact.topic("kind")[:4] not in code:
+            return VERSION_1
+        found = self._call("kind")
+        if found["version"] > SEALED.version:
+            raise InputError(f"the contracts are of version {found['version']}: upgrade fl-chain")
+        return Kind(found["version"], found["isSealed"])
+
+    @cached_property
+    def viewing_seconds(self) -> int:
+        """For how long a sealed federation's edges keep a round's viewing key."""
+        return int(self._call("VIEWING_SECONDS"))
+
+    @cached_property
+    def announced_keys(self) -> AnnouncedKeys:
+        return AnnouncedKeys(self.registry)
 
     @cached_property
     def registry(self) -> RosterContract:
         """The roster: who is enrolled, and on what terms."""
         address = address_from(self._call("ROSTER"))
         return RosterContract(self.node, address, self._artifacts)
+
+    @cached_property
+    def private_judge(self) -> Judge:
+        """Its rule, to be run on this machine."""
+        rule = self.registry.rule().address
+        return private_judge(self.node.code(rule), rule, self.address)
 
     def model_bytes(self) -> int:
         return int(self._call("modelBytes"))
@@ -72,7 +111,7 @@ class FederationContract(Deployed):
             if seating := self._seatings.get(struct["seats"]):
                 return Status.decode(struct, seating)
             seen = struct["blockNumber"]
-            seating = self.registry.seating(self.address, struct["round"]["seating"], seen)
+            seating = self._seating(struct["round"]["seating"], seen)
             # A reorganisation may come between the calls, and a node may answer while it mines.
             if self._call("status", block=seen) == struct:
                 recent = dict(list(self._seatings.items())[-3:])
@@ -88,11 +127,15 @@ class FederationContract(Deployed):
         except NoContract:
             return None
 
+    def sealed_status(self, status: Status) -> SealedStatus:
+        """The rest of a sealed federation's state, at the block of `status`."""
+        return SealedStatus.decode(self._call("sealedStatus", block=status.block))
+
     def past(self, number: int) -> Status:
         """The present status, but with the round, its phase and its seating those of `number`."""
         present, round_ = self._call("status"), self._call("getRound", number)
         struct = present | {"number": number, "phase": round_["stage"], "round": round_}
-        return Status.decode(struct, self.registry.seating(self.address, round_["seating"]))
+        return Status.decode(struct, self._seating(round_["seating"]))
 
     def log(self, status: Status, *events: str) -> RoundLog:
         """The named events, or all, of the round that `status` describes, up to its block."""
@@ -143,6 +186,23 @@ class FederationContract(Deployed):
         records = list(map(_record_struct, log.records))
         self._transact(sender, "filter", number, records, log.packed_measurements, log.rule_state)
 
+    def vote_verdict(
+        self, edge: Identity, status: Status, memory_hash: bytes, inputs: bytes, ballot: Ballot
+    ) -> None:
+        """Votes for a sealed round's verdict. The hashes say what the edge worked it out from."""
+        struct = {
+            "tooShort": bitmap(ballot.too_short),
+            "tooLong": bitmap(ballot.too_long),
+            "flagged": bitmap(ballot.flagged),
+            "weightsHash": ballot.weights_hash,
+            "nextMemory": ballot.next_memory,
+        }
+        self._transact(edge, "voteVerdict", status.round, status.seal, memory_hash, inputs, struct)
+
+    def vote_reset(self, edge: Identity, number: int, memory_hash: bytes) -> None:
+        """Votes, after round `number`, to empty a memory that the edges have lost."""
+        self._transact(edge, "voteReset", number, memory_hash)
+
     def vote(self, edge: Identity, status: Status, model_hash: bytes) -> None:
         self._transact(edge, "vote", status.round, status.weights_hash, model_hash)
 
@@ -153,6 +213,9 @@ class FederationContract(Deployed):
     def advance(self, sender: Identity, number: int) -> None:
         """Seals a round whose time to attest is over, or aborts one that has no weights in time."""
         self._transact(sender, "advance", number)
+
+    def _seating(self, index: int, block: int | None = None) -> Seating:
+        return replace(self.registry.seating(self.address, index, block), kind=self.kind)
 
 
 def _record_struct(record: Record) -> Struct:

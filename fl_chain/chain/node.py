@@ -126,6 +126,9 @@ class Node:
                 first = end + 1
         return [log for log in found if not log.get("removed")]
 
+    def code(self, account: Address) -> bytes:
+        return from_hex(self.request("eth_getCode", to_hex(account), "latest"))
+
     def balance(self, account: Address) -> int:
         return int(self.request("eth_getBalance", to_hex(account), "latest"), 16)
 

@@ -15,6 +15,7 @@ OUTCOME_EVENTS = (
     "ClientRejected",
     "ClientFlagged",
     "WeightsFixed",
+    "VerdictFixed",
 )
 
 
@@ -33,7 +34,8 @@ class Outcome(StrEnum):
 @dataclass(frozen=True)
 class ClientOutcome:
     """One client in one round. `rejection` says why a rejected one was, `score` belongs to a
-    flagged one, and `weight_fraction` is None until the round has weights."""
+    flagged one, and `weight_fraction` is None until the round has weights. A sealed round shows
+    neither without its viewing key."""
 
     id: ClientId
     seat: Seat
@@ -49,7 +51,7 @@ class Outcomes:
 
     def __init__(self, seating: Seating, log: RoundLog) -> None:
         rejected, scores, weights = log.rejected, log.flagged, log.weights
-        if log.is_sealed:
+        if log.has_cohort:
             usual, found = Outcome.ABSENT, dict.fromkeys(log.cohort, Outcome.TOOK_PART)
         else:
             usual, found = Outcome.AWAITED, dict.fromkeys(log.norms, Outcome.RECORDED)
@@ -62,7 +64,7 @@ class Outcomes:
                 account=seating.account_of(seat),
                 outcome=found.get(seat, usual),
                 rejection=rejected.get(seat),
-                score=scores.get(seat),
+                score=None if log.hides_verdict else scores.get(seat),
                 weight_fraction=self.weight_fractions[seat] if self.weight_fractions else None,
             )
             for seat in seating.seats

@@ -11,10 +11,14 @@ import rlp
 from eth_hash.auto import keccak
 
 from fl_chain.chain.abi import SHIPPED, Artifact
+from fl_chain.chain.bytecode import PUSH32, instructions
 from fl_chain.protocol.parameters import Address
 
 # solc ends each contract's code with the hash of its metadata, which covers its sources.
 _METADATA_HASH = re.compile(rb"\xa2\x64ipfs\x58\x22(.{34})", re.DOTALL)
+_AFTER_HASH = 11  # the compiler's version, and the length of all this
+# In creation code, the code to deploy follows the constructor's RETURN and an INVALID.
+_RUNTIME_START = re.compile(rb"\xf3\xfe(?=\x60\x80\x60\x40\x52)")
 
 
 def releases_with(contract: str) -> list[Path]:
@@ -39,3 +43,25 @@ def created_by(federation: Address) -> dict[str, Address]:
         name: Address(keccak(rlp.encode([bytes(federation), nonce]))[12:])
         for nonce, name in enumerate(("Interpolator", "Weigher"), 1)
     }
+
+
+def is_released(contract: str, code: bytes) -> bool:
+    """Whether deployed code is that of this contract, or of one it creates, in some release."""
+    return any(is_code_of(Artifact(contract, folder), code) for folder in releases_with(contract))
+
+
+def is_code_of(artifact: Artifact, code: bytes) -> bool:
+    """Whether deployed code is, byte for byte, one that the artifact deploys, but for the values
+    that a constructor writes in place of its immutables."""
+    creation = artifact.bytecode
+    for start in _RUNTIME_START.finditer(creation):
+        trailer = _METADATA_HASH.search(creation, start.end())
+        template = creation[start.end() : trailer.end() + _AFTER_HASH] if trailer else b""
+        if template and len(template) == len(code):
+            blanked = bytearray(code)
+            for offset, opcode in instructions(template):
+                if opcode == PUSH32 and not any(template[offset + 1 : offset + 33]):
+                    blanked[offset + 1 : offset + 33] = bytes(32)
+            if blanked == template:
+                return True
+    return False

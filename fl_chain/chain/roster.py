@@ -9,12 +9,15 @@ from fl_chain.chain.abi import SHIPPED, Artifact, Struct
 from fl_chain.chain.deployed import Deployed, create
 from fl_chain.chain.node import Node, address_from
 from fl_chain.chain.rule import RuleContract
+from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.parameters import Address, ClientId, Deadlines, EdgeKeys, Seating, Thresholds
 
 UNLIMITED = 2**32 - 1
 # How many enrolments fit one transaction, and how many members one call's answer.
 _BATCH, _PAGE = 100, 1000
+# A removal costs more, and may share its transaction with a batch of enrolments.
+_REMOVALS = 40
 
 
 @dataclass(frozen=True)
@@ -113,9 +116,21 @@ class RosterContract(Deployed):
 
     @classmethod
     def deploy(
-        cls, node: Node, owner: Identity, charter: Struct, membership: Membership, artifacts: Path
+        cls,
+        node: Node,
+        owner: Identity,
+        membership: Membership,
+        rule: str,
+        max_norm: int = DEFAULT_MAX_NORM,
+        artifacts: Path = SHIPPED,
     ) -> "RosterContract":
-        """Deploys a roster. Clients that do not fit the first transaction are enrolled after it."""
+        """Deploys a rule, and a roster with that rule and this membership."""
+        charter = {
+            "colluding": membership.thresholds.colluding,
+            "faulty": membership.thresholds.faulty,
+            "maxNorm": max_norm,
+            "rule": create(node, owner, Artifact(rule, artifacts)),
+        }
         first = membership.amendment(sorted(membership.clients)[:_BATCH], [])
         address = create(node, owner, Artifact("Roster", artifacts), charter, first)
         roster = cls(node, address, artifacts)
@@ -178,6 +193,14 @@ class RosterContract(Deployed):
             thresholds, _deadlines(terms), edges, clients, terms["models"], self.settings()
         )
 
+    def announcements(self, edges: Sequence[Address]) -> list[Struct]:
+        """Where each edge's latest sealing keys are: `IRoster.Announcement`."""
+        return list(self._call("announcements", edges))
+
+    def announce(self, edge: Identity, first_round: int, keys: Sequence[bytes]) -> None:
+        """Publishes an edge's sealing keys, one for each round from `first_round` on."""
+        self._transact(edge, "announce", first_round, keys)
+
     def serve(self, owner: Identity, federation: Address, watermarks: Address) -> None:
         """Ties a new roster to its federation's and its watermarks' contracts."""
         self._transact(owner, "serve", federation, watermarks)
@@ -190,7 +213,9 @@ class RosterContract(Deployed):
         while True:
             # Enrol before removing: each transaction must leave enough clients.
             coming, changed = changed[:_BATCH], changed[_BATCH:]
-            going, removed = ([], removed) if changed else (removed[:_BATCH], removed[_BATCH:])
+            going, removed = (
+                ([], removed) if changed else (removed[:_REMOVALS], removed[_REMOVALS:])
+            )
             self._transact(owner, "amend", wanted.amendment(coming, going))
             if not changed and not removed:
                 return

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fl_chain.chain.abi import Event
+from fl_chain.protocol.ballot import SealedVerdict
 from fl_chain.protocol.encoding import ONE, Floats
 from fl_chain.protocol.measurements import Measurements
 from fl_chain.protocol.parameters import Seat
@@ -42,7 +43,7 @@ class RoundLog:
         return self._table("ManifestRecorded", "client", "manifestHash")
 
     @property
-    def is_sealed(self) -> bool:
+    def has_cohort(self) -> bool:
         return bool(self.args("RoundSealed"))
 
     @property
@@ -79,8 +80,13 @@ class RoundLog:
 
     @property
     def flagged(self) -> dict[Seat, float]:
-        """Each outlier's score, as a float."""
+        """Each outlier's score as a float. Where the log `hides_verdict`, each is 0."""
         return {seat: score / ONE for seat, score in self.flags.items()}
+
+    @property
+    def hides_verdict(self) -> bool:
+        """Whether the edges voted on a verdict whose scores and weights these events lack."""
+        return bool(self.args("VerdictFixed"))
 
     @property
     def rejected(self) -> dict[Seat, str]:
@@ -100,7 +106,15 @@ class RoundLog:
 
     @property
     def weights_hash(self) -> bytes | None:
-        found: bytes | None = self._last("WeightsFixed", "weightsHash", None)
+        """What names the round's weights, in the open or as a commitment; None if it has none."""
+        sealed = self._last("VerdictFixed", "weightsHash", b"")
+        found: bytes = self._last("WeightsFixed", "weightsHash", sealed)
+        return found if any(found) else None
+
+    @property
+    def ballot_hash(self) -> bytes | None:
+        """The hash of the ballot that won a sealed round's vote."""
+        found: bytes | None = self._last("VerdictFixed", "ballotHash", None)
         return found
 
     @property
@@ -127,3 +141,34 @@ class RoundLog:
 
     def _last(self, name: str, key: str, default: Any) -> Any:
         return next((args[key] for args in reversed(self.args(name))), default)
+
+
+class UnsealedLog(RoundLog):
+    """A sealed round's log, which also answers with all that its viewing key shows.
+
+    `records`, `posts` and `resolved` stay as they are on the chain.
+    """
+
+    def __init__(self, log: RoundLog, verdict: SealedVerdict) -> None:
+        super().__init__(log.events)
+        self.verdict = verdict
+
+    @property
+    def hides_verdict(self) -> bool:
+        return False
+
+    @property
+    def norms(self) -> dict[Seat, int]:
+        return self.verdict.key.norms
+
+    @property
+    def packed_measurements(self) -> bytes:
+        return self.verdict.measurements.pack()
+
+    @property
+    def flags(self) -> dict[Seat, int]:
+        return {seat: self.verdict.weighing.flags[seat] for seat in super().flags}
+
+    @property
+    def weights(self) -> Weights | None:
+        return self.verdict.weighing.weights if self.weights_hash else None

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from fl_chain.chain.abi import Artifact
 from fl_chain.chain.deployed import Deployed
-from fl_chain.chain.node import Node, to_hex
-from fl_chain.chain.releases import releases_with
+from fl_chain.chain.node import Node
 from fl_chain.errors import ChainError, InputError
 from fl_chain.protocol.parameters import Address
 from fl_chain.protocol.rules import DEFAULT_RULE, RULES
@@ -38,16 +37,6 @@ class RuleContract(Deployed):
 
     def name(self) -> str:
         return str(self._call("name"))
-
-    def is_released_as(self, contract: str) -> bool:
-        """Whether its code is, byte for byte, that of this contract in some release of fl-chain."""
-        code = self.node.request("eth_getCode", to_hex(self.address), "latest")
-        # Run as a call, a contract's creation gives the code that it would deploy.
-        creations = (Artifact(contract, folder).bytecode for folder in releases_with(contract))
-        return any(
-            self.node.request("eth_call", {"data": to_hex(creation)}, "latest") == code
-            for creation in creations
-        )
 
     def min_clients(self, hostile: int) -> int:
         return max(int(self._call("minClients", hostile)), hostile + 3)

@@ -1,6 +1,5 @@
 """The contract's state, as Python values."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -35,10 +34,6 @@ def seats_in(bitmap: int) -> tuple[Seat, ...]:
     return tuple(map(Seat, members(bitmap)))
 
 
-def bitmap(indices: Iterable[int]) -> int:
-    return sum(1 << i for i in set(indices))
-
-
 @dataclass(frozen=True)
 class Status:
     """All that a party needs to choose its next step, as of one block: `IFederation.Status`.
@@ -58,6 +53,8 @@ class Status:
     records: bytes
     seal: bytes
     weights_hash: bytes
+    seating_hash: bytes
+    seating_index: int
     latest_amendment: int
     models: int
     opened_at: int
@@ -85,6 +82,8 @@ class Status:
             records=struct["records"],
             seal=struct["seal"],
             weights_hash=struct["weightsHash"],
+            seating_hash=struct["seats"],
+            seating_index=round_["seating"],
             latest_amendment=struct["nextSeating"],
             models=struct["models"],
             opened_at=round_["openedAt"],
@@ -120,3 +119,22 @@ class Status:
             case Phase.RESOLVING | Phase.FILTERING:
                 return [self.sealed_at + self.seating.deadlines.resolve]
         return []
+
+
+@dataclass(frozen=True)
+class SealedStatus:
+    """What a sealed federation adds to `Status`: `ISealedFederation.SealedStatus`."""
+
+    memory_hash: bytes
+    previous_model: bytes
+    judged: tuple[int, ...]
+    reset_votes: tuple[int, ...]
+
+    @classmethod
+    def decode(cls, struct: Struct) -> "SealedStatus":
+        return cls(
+            memory_hash=struct["memoryHash"],
+            previous_model=struct["previousModel"],
+            judged=members(struct["judged"]),
+            reset_votes=members(struct["resetVotes"]),
+        )

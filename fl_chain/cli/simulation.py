@@ -34,7 +34,8 @@ def simulate(
 
     \b
     Settings: clients, invited, edges, colluding_edges, faulty_edges,
-    hostile_clients, confirmations, rule, private, ray, rounds, seed, model, task,
+    hostile_clients, confirmations, rule, distances, private, ray, rounds, seed,
+    model, task,
     train.optimiser, train.rate, train.momentum, train.weight_decay,
     train.batch, train.epochs, train.steps, train.loss, train.function,
     train.device, data.source, data.split, data.label, data.test,

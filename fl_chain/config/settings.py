@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -25,7 +25,7 @@ from fl_chain.config.validation import (
     validated,
 )
 from fl_chain.errors import InputError
-from fl_chain.protocol.parameters import Thresholds, invited_of
+from fl_chain.protocol.parameters import Distances, Thresholds, invited_of
 from fl_chain.protocol.rules import DEFAULT_RULE, RULES
 
 
@@ -147,6 +147,7 @@ class Settings(Section):
     faulty_edges: Count | None = None
     hostile_clients: Count | None = None
     confirmations: Count = Field(default=0, ge=0)
+    distances: Annotated[Distances, builtin(*get_args(Distances))] = "public"
     rule: Annotated[Function, builtin(*RULES)] = DEFAULT_RULE
     rounds: Count = Field(default=20, ge=1)
     seed: Count = Field(default=0, ge=0)

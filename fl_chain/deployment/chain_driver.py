@@ -24,7 +24,7 @@ class ChainDriver:
         """Opens the next round, once the last one's end is confirmed."""
         edge, state = self._edge, self._edge.state
         status = state.status
-        if status.phase.running or status.finished or not state.stored_model(status.model_hash):
+        if status.phase.running or status.finished or not edge.is_ready_for_a_round(status):
             return False
         if edge.identity.edge_keys not in state.membership.edges or not self._is_settled(status):
             return False

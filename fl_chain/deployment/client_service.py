@@ -165,14 +165,17 @@ class _Participant:
         past = contract.past(number)
         log = contract.log(past, *OUTCOME_EVENTS, "RoundAborted")
         own = Outcomes(past.seating, log).of(self._party.identity.address)
-        if log.weights is None:
+        if log.abort_reason:
             text = f"aborted, as {log.abort_reason}"
         elif own is None or own.outcome == Outcome.ABSENT:
             text = "its upload came too late to count"
         elif own.outcome == Outcome.REJECTED:
             text = f"its update was rejected: {own.rejection}"
         elif own.outcome == Outcome.FLAGGED:
-            text = f"its update was flagged as an outlier, with a score of {own.score:.1f}"
+            text = "its update was flagged as an outlier"
+            text += "" if own.score is None else f", with a score of {own.score:.1f}"
+        elif own.weight_fraction is None:
+            text = "its update was accepted; its weight is sealed"
         else:
             text = f"its update had {own.weight_fraction:.1%} of the weight"
         logger.info("round %d: %s", number, text)

@@ -37,7 +37,7 @@ class Round:
 
     @cached_property
     def outcomes(self) -> Outcomes:
-        return Outcomes(self.seating, self.brief if self.brief.is_sealed else self.log)
+        return Outcomes(self.seating, self.brief if self.brief.has_cohort else self.log)
 
     @cached_property
     def log(self) -> RoundLog:

@@ -74,7 +74,7 @@ class RoundAudit:
         attestations = (seats_in(args["uploads"]) for args in log.args("UploadsAttested"))
         attested = attested_cohort(attestations, seating.thresholds)
         cohort = sorted(log.norms.keys() & attested)
-        if log.is_sealed and cohort != log.cohort:
+        if log.has_cohort and cohort != log.cohort:
             ours, theirs = seating.ids_of(cohort), seating.ids_of(log.cohort)
             yield f"the attestations give the cohort {ours}, but {theirs} was sealed"
 

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from fl_chain.chain import development
 from fl_chain.chain.anvil import run_anvil
 from fl_chain.chain.node import Node, RpcError, address_from, to_hex
+from fl_chain.chain.releases import is_released
 from fl_chain.chain.rule import RuleContract
 from fl_chain.errors import ChainError
 from fl_chain.explorer.history import History
@@ -26,8 +27,8 @@ class RuleCheck:
         self._address = address_from(history.rule_address)
         self._federation = address_from(history.ledger.federation)
         named = RULES.get(history.rule)
-        is_released = named and RuleContract(node, self._address).is_released_as(named.contract)
-        self.twin = None if is_released else named
+        is_known = named and is_released(named.contract, node.code(self._address))
+        self.twin = None if is_known else named
 
     def judges(self, block: int) -> dict[str, Judge]:
         """The judges of a verdict given in this block, under the names that a report uses."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fl_chain.explorer.history import Round
-from fl_chain.protocol.weighing import Judge, weigh
+from fl_chain.protocol.weighing import Judge, Terms, weigh
 
 
 def verdict_block(past: Round) -> int | None:
@@ -42,8 +42,7 @@ def rejection_mismatches(past: Round) -> Iterator[str]:
 def verdict_mismatches(past: Round, name: str, rule: Judge) -> Iterator[str]:
     """Compares a measured round's flags and weights with those of `rule`, which goes by `name`."""
     log, seating = past.log, past.seating
-    hostile = seating.thresholds.hostile
-    expected = weigh(rule, hostile, seating.sizes, log.norms, log.cohort, log.measurements)
+    expected = weigh(rule, Terms.of(seating), log.norms, log.cohort, log.measurements)
     if expected.flags != log.flags:
         ours, theirs = seating.ids_of(expected.flags), seating.ids_of(log.flags)
         scores = " with other scores" if ours == theirs else ""

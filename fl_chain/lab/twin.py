@@ -8,9 +8,9 @@ from fl_chain.errors import RoundFailed, UnusableUpdate
 from fl_chain.lab.defence import Aggregate, Context
 from fl_chain.protocol.encoding import Floats, encode
 from fl_chain.protocol.measurements import Measurements
-from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.parameters import ClientId, Seat
 from fl_chain.protocol.rules import Rule
-from fl_chain.protocol.weighing import weigh
+from fl_chain.protocol.weighing import Terms, weigh
 
 
 def aggregate(rule: Rule, updates: Floats, context: Context) -> Aggregate:
@@ -25,8 +25,9 @@ def aggregate(rule: Rule, updates: Floats, context: Context) -> Aggregate:
     if len(cohort) < rule.min_clients(context.hostile):
         raise RoundFailed("too few clients took part")
 
-    sizes = [1] * len(updates)
-    weighing = weigh(rule, context.hostile, sizes, norms, cohort, _measure(directions))
+    ids = list(map(ClientId, range(len(updates))))
+    terms = Terms(context.hostile, ids, sizes=[1] * len(updates))
+    weighing = weigh(rule, terms, norms, cohort, _measure(directions))
     if (weights := weighing.weights) is None:
         raise RoundFailed(weighing.failure)
     total = np.array([weights.integers[seat] for seat in cohort], np.float64) @ directions

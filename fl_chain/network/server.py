@@ -56,7 +56,7 @@ class EdgeServer:
         self._monitor, self._transfers = monitor, Transfers(spool)
         seating, account = self._state.status.seating, self._state.identity.address
         audience = domain_separator(seating.chain_id, seating.contract) + account
-        self._authenticator = Authenticator(audience, self._state.is_member)
+        self._authenticator = Authenticator(audience, self._state.may_call)
         # A client's request waits on peers, whose own clients wait on this edge: one pool for
         # both could fill up with requests that wait for each other.
         self._for_clients, self._for_others = ThreadPoolExecutor(16), ThreadPoolExecutor(8)

@@ -20,9 +20,13 @@ KINDS: dict[str, Any] = {
     "relay": requests.Relay,
     "get-upload": requests.GetUpload,
     "get-seeds": requests.GetSeeds,
+    "get-memory": requests.GetMemory,
+    "get-viewing-key": requests.GetViewingKey,
     "get-share-of-sum": requests.GetShareOfSum,
 }
 SMALL_BYTES = 2**16
+# A rule's memory, or a viewing key, which includes one.
+MAX_SECRET_BYTES = 2**24
 _NAMES = {kind: name for name, kind in KINDS.items()}
 _HASH_BYTES = 32
 _JSON = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
@@ -40,6 +44,8 @@ def answer_limit(request: Request[Any], model_bytes: int) -> int:
             return model_bytes + SMALL_BYTES
         case requests.GetUpload() | requests.GetShareOfSum():
             return 4 * model_bytes + MAX_HEAD_BYTES  # a word for each half-precision value
+        case requests.GetMemory() | requests.GetViewingKey():
+            return MAX_SECRET_BYTES
     return SMALL_BYTES
 
 

@@ -82,8 +82,18 @@ class Client:
     def deal(self, invitation: Invitation, seat: Seat, update: NDArray[Any], now: int) -> Upload:
         """Makes the round's upload, under fresh secret seeds."""
         seating = invitation.seating
-        seeds = Seeds.draw(seating.context(invitation.round, seat), seating.thresholds.coalitions)
-        return deal_update(invitation, seat, self.identity, update, seeds, now)
+        seeds = Seeds.draw(seating.context(invitation.round, seat), seating.coalitions)
+        keys = self.sealing_keys(invitation)
+        return deal_update(invitation, seat, self.identity, update, seeds, now, keys)
+
+    def sealing_keys(self, invitation: Invitation) -> list[bytes | None]:
+        """The edges' keys for a round. Refuses while more than e are missing: it signs only one
+        upload a round, which too few edges could then open."""
+        seating = invitation.seating
+        keys = self.contract.announced_keys.of_round(seating, invitation.round)
+        if (missing := keys.count(None)) > seating.thresholds.faulty:
+            raise Refusal(f"{missing} edges have no sealing key for round {invitation.round} yet")
+        return keys
 
     def _deliver(self, seating: Seating, upload: Upload) -> None:
         """Sends an upload to one edge after another, until it has e + 1 receipts. One of those is

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Iterator
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, Reverted
+from fl_chain.node.consent import AnyTerms, Consent
 from fl_chain.node.edge_state import EdgeState
 from fl_chain.node.handler import RequestHandler
 from fl_chain.node.opening import Opening
 from fl_chain.node.scheduler import Scheduler, SequentialScheduler
+from fl_chain.node.sealed_judge import SealedJudge
 from fl_chain.node.storage import Storage
 from fl_chain.node.transport import Transport, fetch_model
 from fl_chain.protocol.crowd_floor import meets_floor
@@ -20,6 +22,7 @@ from fl_chain.protocol.reconstruction import Agreement, agreements
 from fl_chain.protocol.sealing import hash_records
 from fl_chain.protocol.shares import measure, share_of_sum
 from fl_chain.protocol.upload import HeldUpload
+from fl_chain.protocol.weighing import Terms, Weights
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +45,13 @@ class Edge:
         storage: Storage | None = None,
         confirmations: int = 0,
         scheduler: Scheduler | None = None,
+        consent: Consent | None = None,
     ) -> None:
         self.identity, self.contract, self.transport = identity, contract, transport
-        self.state = EdgeState(identity, contract, transport, storage or Storage())
+        self.state = EdgeState(
+            identity, contract, transport, storage or Storage(), consent or AnyTerms()
+        )
+        self.sealed_judge = SealedJudge(self.state, self._cohort)
         self.handler = RequestHandler(self.state)
         self.awaiting_blocks = False
         self._confirmations, self._scheduler = confirmations, scheduler or SequentialScheduler()
@@ -53,7 +60,14 @@ class Edge:
     def step(self) -> bool:
         """Does one thing that is due, if it can. False means that it must wait for others."""
         status, self.awaiting_blocks = self.state.refresh(), False
-        for work in (self._fetch_model, self._name_liars, self._play, self._enforce_deadline):
+        for work in (
+            self._fetch_model,
+            self._name_liars,
+            self._play,
+            self.announce_keys,
+            self._recover_memory,
+            self._enforce_deadline,
+        ):
             try:
                 if work(status):
                     return True
@@ -64,12 +78,30 @@ class Edge:
 
     def prune(self) -> None:
         """Deletes the uploads, and with them the seeds, of all but the last two confirmed rounds;
-        and of those too, once the federation has stopped."""
+        and of those too, once the federation has stopped. Viewing keys go when their time is up."""
         status, horizon = self.state.status, self.state.journal.horizon
+        self.state.viewing_keys.erase_expired(status.now)
         if _oldest_needed(status) <= horizon:  # which saves asking the chain
             return
         if (confirmed := self.confirmed(status)) and _oldest_needed(confirmed) > horizon:
             self.state.forget_before(_oldest_needed(confirmed), confirmed.model_hash)
+            if status.seating.kind.sealed:
+                needed = {self.contract.sealed_status(s).memory_hash for s in (status, confirmed)}
+                self.state.memories.forget_before(confirmed.round - 1, needed)
+
+    def announce_keys(self, status: Status) -> bool:
+        """Sees that the chain has this edge's sealing keys for the coming rounds."""
+        is_enrolled = self.identity.edge_keys in self.state.membership.edges
+        if status.finished or not (is_enrolled or self.state.index is not None):
+            return False
+        return self.state.sealing_keys.announce(status)
+
+    def is_ready_for_a_round(self, status: Status) -> bool:
+        """Whether it holds what the next round starts from: the model, and any rule's memory."""
+        if self.state.stored_model(status.model_hash) is None:
+            return False
+        is_sealed = status.seating.kind.sealed and self.state.index is not None
+        return not is_sealed or self.sealed_judge.has_memory(status)
 
     def confirmed(self, status: Status) -> Status | None:
         """The status as of the last block that this edge takes to be final."""
@@ -94,7 +126,7 @@ class Edge:
                 agreement = next(unresolved, None)
                 return self._resolve(status, agreement) if agreement else self._post(status)
             case Phase.FILTERING:
-                return self._filter(status)
+                return self._judge(status) if status.seating.kind.sealed else self._filter(status)
         return self._open(status) or self._vote(status)
 
     def _record(self, status: Status) -> bool:
@@ -146,6 +178,17 @@ class Edge:
         self.contract.filter(self.identity, status.round, self.contract.log(status, *events))
         return True
 
+    def _judge(self, status: Status) -> bool:
+        """Runs a sealed round's rule, and votes for its verdict."""
+        if self.state.index in self.contract.sealed_status(status).judged:
+            return False
+        if not self._is_confirmed(status, "seal") or not self._is_needed(status, degree=0):
+            return False
+        judged = self.sealed_judge.judge(status)
+        ballot = judged.verdict.ballot
+        self.contract.vote_verdict(self.identity, status, judged.memory_hash, judged.inputs, ballot)
+        return True
+
     def _open(self, status: Status) -> bool:
         """Computes its share of the weighted sum, for its peers to fetch. It does so even after it
         has voted, since they may still need the share of an edge that was restarted."""
@@ -154,12 +197,10 @@ class Edge:
             return False
         if not self._is_confirmed(status, "weights_hash"):
             return False
-        weights = self.contract.log(status, "WeightsFixed").weights
-        if weights is None or weights.hash(status.seal) != status.weights_hash:
-            raise Refusal("the chain changed while its weights were read")
+        weights, terms = self._weights(status), Terms.of(status.seating)
         in_cohort = [weights.integers[seat] for seat in status.cohort]
         # The contract sees to this; but the owner deploys that, and an RPC node reports it.
-        if not meets_floor(in_cohort, thresholds.hostile):
+        if not meets_floor(in_cohort, terms.hostile, squares=terms.floor_on_squares):
             raise Refusal("the weights miss the crowd floor, so their sum stays closed")
 
         pinned = state.journal.pin(status.round, status.weights_hash)
@@ -175,6 +216,15 @@ class Edge:
         share = write_words(share_of_sum(edge, self._cohort(status), in_cohort))
         state.opening = Opening(status.round, weights, status.weights_hash, {edge: share})
         return True
+
+    def _weights(self, status: Status) -> Weights:
+        """The round's fixed weights: from the chain, or in a sealed round from its own verdict."""
+        if status.seating.kind.sealed:
+            return self.sealed_judge.weights(status)
+        weights = self.contract.log(status, "WeightsFixed").weights
+        if weights is None or weights.hash(status.seal) != status.weights_hash:
+            raise Refusal("the chain changed while its weights were read")
+        return weights
 
     def _vote(self, status: Status) -> bool:
         """Gathers its peers' shares of the sum, and votes for the model that they give."""
@@ -198,6 +248,11 @@ class Edge:
         transport = self.transport.among(status.seating)
         self.state.store_model(fetch_model(transport, peers, status.model_hash))
         return True
+
+    def _recover_memory(self, status: Status) -> bool:
+        if status.phase.running or not status.seating.kind.sealed or self.state.index is None:
+            return False
+        return self.sealed_judge.recover_memory(status)
 
     def _name_liars(self, status: Status) -> bool:
         """Challenges wrong posts, in the last round whose posts are all in. That may be the round

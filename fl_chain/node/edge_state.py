@@ -1,15 +1,20 @@
 """What an edge knows and holds. Its steps and its request handler share this across threads."""
 
 import threading
+from collections.abc import Sequence
 
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Status
 from fl_chain.errors import Refusal
+from fl_chain.node.consent import Consent
 from fl_chain.node.inbox import Inbox
 from fl_chain.node.journal import Journal
+from fl_chain.node.memories import Memories
 from fl_chain.node.opening import Opening
+from fl_chain.node.sealing_keys import SealingKeys
 from fl_chain.node.storage import Storage, delete_before
 from fl_chain.node.transport import Transport
+from fl_chain.node.viewing_keys import ViewingKeys
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address
@@ -21,8 +26,9 @@ _KEPT_MODELS = 4
 class EdgeState:
     """The chain's `status` as last seen, what is in `storage`, and the work of the current round.
 
-    `model` (the one that the round trains on), `inbox` and `opening` belong to that round, and are
-    dropped when the next begins. `membership` is the owner's latest, which may not hold yet.
+    `model` (the one that the round trains on), `inbox`, `opening` and `auditors` belong to that
+    round, and go when the next begins. A round that `consent` refuses has none of them.
+    `membership` is the owner's latest, which may not hold yet.
     """
 
     def __init__(
@@ -31,9 +37,15 @@ class EdgeState:
         contract: FederationContract,
         transport: Transport,
         storage: Storage,
+        consent: Consent,
     ) -> None:
         self.identity, self.contract, self.transport = identity, contract, transport
         self.storage, self.journal = storage, Journal(storage.journal)
+        self.sealing_keys = SealingKeys(identity, contract, storage.sealing_keys)
+        self.viewing_keys = ViewingKeys(storage.viewing_keys)
+        self.memories, self._consent = Memories(storage.memories), consent
+        self.auditors: Sequence[Address] = ()
+        self._objection = ""
         self.status = contract.status()
         self.model: Model | None = None
         self.inbox: Inbox | None = None
@@ -64,14 +76,23 @@ class EdgeState:
         if (inbox := self.inbox) is not None and inbox.invitation.round == number:
             return inbox
         if number == self.status.round and self.status.phase.running:
-            raise Refusal(f"this edge lacks the model of round {number}, or has no part in it")
+            lacks = f"this edge lacks the model of round {number}, or has no part in it"
+            raise Refusal(self._objection or lacks)
         raise Refusal(f"round {number} is not the current round")
 
     def is_member(self, account: Address) -> bool:
-        """Whether an account may call. Asks nothing of the chain, so a stranger costs little."""
+        """Whether an account is enrolled. Asks nothing of the chain, so a stranger costs little."""
         seating = self.status.seating
         in_round = account in seating.clients or seating.edge_of(account) is not None
         return in_round or account in self._members
+
+    def may_call(self, account: Address) -> bool:
+        """Whether an account may send any request at all: a member, or an auditor."""
+        return self.is_member(account) or self._consent.is_auditor(account)
+
+    def is_edge(self, account: Address) -> bool:
+        """Whether an account is an edge of the current round, or of the last one."""
+        return self.status.seating.edge_of(account) is not None
 
     def store_model(self, model: Model) -> None:
         """Keeps a model for others to fetch. They ask by its hash, so a wrong one does no harm."""
@@ -84,13 +105,14 @@ class EdgeState:
         return next((models.get(key) for key in models.list_keys() if key[1] == name), None)
 
     def forget_before(self, number: int, confirmed_model: bytes) -> None:
-        """Deletes earlier rounds' uploads, and all but the last few models. The current model and
-        the last confirmed one always stay."""
+        """Deletes earlier rounds' uploads and sealing keys, and all but the last few models. The
+        current model and the last confirmed one always stay."""
         with self._lock:
             if self.inbox and self.inbox.invitation.round < number:
                 self._end_round()
             # The journal's write comes last: on a full disk, these deletions make room for it.
             delete_before(self.storage.uploads, number)
+            self.sealing_keys.erase_before(number)
             for key in self.storage.models.list_keys()[:-_KEPT_MODELS]:
                 if key[1] not in (self.status.model_hash.hex(), confirmed_model.hex()):
                     self.storage.models.delete(key)
@@ -99,18 +121,25 @@ class EdgeState:
     def _begin_round(self, status: Status) -> None:
         self._end_round()
         if (index := self.index) is not None and (data := self.stored_model(status.model_hash)):
+            try:
+                self.auditors = self._consent.approve(status)
+            except Refusal as objection:
+                self._objection = f"this edge stays out of round {status.round}, as {objection}"
+                return
             self.model = Model(bytes(data[:]))
             self.inbox = Inbox(
                 status.invitation,
                 self.model.dimension,
                 index,
                 self.identity,
+                self.sealing_keys.of_round(status.round),
                 self.transport.among(status.seating),
                 self.storage.uploads,
             )
 
     def _end_round(self) -> None:
         self.inbox = self.opening = self.model = None
+        self.auditors, self._objection = (), ""
 
     def _read_membership(self) -> None:
         roster, as_of = self.contract.registry, self.status.latest_amendment

@@ -22,7 +22,8 @@ class RequestHandler:
 
     def handle(self, caller: Address, request: Request[Answer]) -> Answer:
         """Gives the request's answer, or raises `Refusal`."""
-        if not self.state.is_member(caller):
+        is_viewing = isinstance(request, requests.GetViewingKey)
+        if not (self.state.may_call if is_viewing else self.state.is_member)(caller):
             raise Refusal("the caller is not enrolled")
         return cast(Answer, self._answer(caller, request))
 
@@ -56,9 +57,15 @@ class RequestHandler:
                 return offered.keys() - set(self._inbox_for_edge(caller, request, number).held)
             case requests.GetUpload(number, seat):
                 return self._inbox_for_edge(caller, request, number).upload(seat)
-            case requests.GetSeeds(number, seat, coalitions):
+            case requests.GetSeeds(number, seat, coalitions, reply_key):
                 inbox = self._inbox_for_edge(caller, request, number)
-                return inbox.box_seeds(seat, coalitions, caller)
+                return inbox.box_seeds(seat, coalitions, caller, reply_key)
+            case requests.GetMemory():
+                if not self.state.is_edge(caller):
+                    raise Refusal("only edges may send GetMemory")
+                return self.state.memories.answer(request)
+            case requests.GetViewingKey():
+                return self.state.viewing_keys.answer(caller, request)
             case requests.GetShareOfSum(number, weights_hash):
                 inbox = self._inbox_for_edge(caller, request, number)
                 return self._share_of_sum(inbox, weights_hash)

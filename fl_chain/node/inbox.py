@@ -11,6 +11,7 @@ from fl_chain.errors import Refusal
 from fl_chain.node.scheduler import Scheduler
 from fl_chain.node.storage import Store
 from fl_chain.node.transport import GetSeeds, GetUpload, Offer, Relay, Transport
+from fl_chain.protocol.boxes import SealingKey
 from fl_chain.protocol.identity import Identity, receipt_digest
 from fl_chain.protocol.messages import Receipt, Upload
 from fl_chain.protocol.parameters import Address, Seat
@@ -31,8 +32,9 @@ logger = logging.getLogger(__name__)
 class Inbox:
     """Holds one verified upload for each seat, and sees that every peer gets it too.
 
-    `edge` is this edge's index, and `dimension` the length of an update. What `store` has of the
-    round is taken up again, so a restart loses nothing. Any thread may call it.
+    `edge` is this edge's index, `sealing_key` its key for this round, and `dimension` the length of
+    an update. What `store` has of the round is taken up again, so a restart loses nothing. Any
+    thread may call it.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Inbox:
         dimension: int,
         edge: int,
         identity: Identity,
+        sealing_key: SealingKey,
         transport: Transport,
         store: Store[Upload],
     ) -> None:
@@ -48,7 +51,8 @@ class Inbox:
         self.dimension, self.edge = dimension, edge
         self.held: dict[Seat, HeldUpload] = {}
         self._identity, self._transport, self._store = identity, transport, store
-        self._coalitions = self.seating.thresholds.coalitions_without(edge)
+        self._sealing_key = sealing_key
+        self._coalitions = self.seating.coalitions_without(edge)
         self._locks = [threading.Lock() for _ in self.seating.clients]
         # For each peer, the seats whose uploads it has had the chance to take.
         self._offered: dict[int, set[Seat]] = {
@@ -85,7 +89,9 @@ class Inbox:
     def upload(self, seat: Seat) -> Upload:
         return self._held_for(seat).verified.upload
 
-    def box_seeds(self, seat: Seat, coalitions: tuple[Coalition, ...], to: Address) -> bytes:
+    def box_seeds(
+        self, seat: Seat, coalitions: tuple[Coalition, ...], to: Address, reply_key: bytes
+    ) -> bytes:
         """Boxes seeds for a peer that lacks them, if it is in none of their coalitions."""
         seeds, peer = self._held_for(seat).seeds, self.seating.edge_of(to)
         assert peer is not None
@@ -93,7 +99,7 @@ class Inbox:
             raise Refusal(f"edge {peer} may not have the seed of a coalition that it is in")
         if len(set(coalitions) & set(self._coalitions)) != len(coalitions):
             raise Refusal("the request repeats a seed, or names one that this edge does not hold")
-        return seeds.seal(coalitions, self.seating.edges[peer])
+        return seeds.seal(coalitions, reply_key)
 
     def holds(self, seat: Seat, manifest_hash: bytes) -> bool:
         return seat in self.held and self.upload(seat).manifest_hash == manifest_hash
@@ -124,7 +130,7 @@ class Inbox:
         return [self.held[seat] for seat in manifest_hashes]
 
     def _receive(self, upload: Upload) -> HeldUpload:
-        return receive(self.invitation, upload, self.dimension, self.edge, self._identity)
+        return receive(self.invitation, upload, self.dimension, self.edge, self._sealing_key)
 
     def _keep(self, held: HeldUpload) -> None:
         """Stores an upload. That comes before any receipt, which promises that it will last."""
@@ -175,15 +181,16 @@ class Inbox:
     def _fetch_seeds(self, verified: VerifiedUpload) -> Seeds:
         """Collects this edge's seeds from peers. Of t + e + 1 attesters t + 1 are honest, so for
         any coalition one of those is outside it, and holds its seed."""
-        seat = verified.upload.seat
+        seat, reply_key = verified.upload.seat, SealingKey()
         found: dict[Coalition, bytes] = {}
         for peer in self._peers():
             asked = tuple(c for c in self._coalitions if c not in found and peer not in c)
             if not asked:
                 continue
             try:
-                box = self._transport.send(peer, GetSeeds(self.invitation.round, seat, asked))
-                found |= verified.unseal(box, self._identity, asked).by_coalition
+                request = GetSeeds(self.invitation.round, seat, asked, reply_key.public)
+                box = self._transport.send(peer, request)
+                found |= verified.unseal(box, reply_key, asked).by_coalition
             except Refusal as refusal:
                 logger.info("edge %d did not give seat %d's seeds: %s", peer, seat, refusal)
         if len(found) < len(self._coalitions):

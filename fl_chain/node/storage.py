@@ -12,6 +12,8 @@ from fl_chain.sharing.blobs import Blob
 Item = TypeVar("Item")
 # A round's number, and a name within it.
 Key = tuple[int, str]
+# These two folders are in a sealed simulation's secrets too.
+VIEWING, MEMORY = "viewing", "memory"
 
 
 class Store(Protocol[Item]):
@@ -86,6 +88,10 @@ def delete_before(store: Store[Item], number: int) -> None:
             store.delete(key)
 
 
+def blobs_on_disk(folder: Path) -> Store[Blob]:
+    return DiskStore[Blob](folder, lambda blob: [blob], lambda blob: blob)
+
+
 def uploads_on_disk(folder: Path) -> Store[Upload]:
     return DiskStore[Upload](
         folder / "uploads", lambda upload: [upload.head(), upload.masked_vector], Upload.decode
@@ -94,17 +100,23 @@ def uploads_on_disk(folder: Path) -> Store[Upload]:
 
 @dataclass(frozen=True)
 class Storage:
-    """An edge's three stores. `uploads` hold their seeds only in boxes, `models` are named by
-    their hash, and `journal` belongs to a `Journal`."""
+    """An edge's stores. `uploads` hold their seeds only in boxes, and `models` are named by their
+    hash. The others belong to `Journal`, `SealingKeys`, `ViewingKeys` and `Memories`."""
 
     uploads: Store[Upload] = field(default_factory=MemoryStore)
     models: Store[Blob] = field(default_factory=MemoryStore)
     journal: Store[Blob] = field(default_factory=MemoryStore)
+    sealing_keys: Store[Blob] = field(default_factory=MemoryStore)
+    viewing_keys: Store[Blob] = field(default_factory=MemoryStore)
+    memories: Store[Blob] = field(default_factory=MemoryStore)
 
     @classmethod
     def on_disk(cls, folder: Path) -> "Storage":
-        models, journal = (
-            DiskStore[Blob](folder / name, lambda blob: [blob], lambda blob: blob)
-            for name in ("models", "claims")
+        return cls(
+            uploads=uploads_on_disk(folder),
+            models=blobs_on_disk(folder / "models"),
+            journal=blobs_on_disk(folder / "claims"),
+            sealing_keys=blobs_on_disk(folder / "sealing"),
+            viewing_keys=blobs_on_disk(folder / VIEWING),
+            memories=blobs_on_disk(folder / MEMORY),
         )
-        return cls(uploads_on_disk(folder), models, journal)

@@ -16,7 +16,8 @@ Answer = TypeVar("Answer")
 
 class Request(Generic[Answer]):
     """A request to an edge, typed by its answer. Any member may send `GetModel`, a client `Submit`,
-    and the owner `PutModel`; the others are for the round's edges."""
+    and the owner `PutModel`. A round's edges and auditors may send `GetViewingKey`. The others are
+    for edges."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,31 @@ class GetUpload(Request[Upload]):
 
 @dataclass(frozen=True)
 class GetSeeds(Request[bytes]):
-    """Asks a peer for seeds of an upload; answered with a box sealed to the caller's sealing
-    key."""
+    """Asks a peer for seeds of an upload; answered with a box sealed to `reply_key`, which the
+    caller has made for this request alone."""
 
     round: int
     seat: Seat
     coalitions: tuple[Coalition, ...]
+    reply_key: bytes
+
+
+@dataclass(frozen=True)
+class GetMemory(Request[Blob]):
+    """Asks a peer for the rule's memory with this commitment; answered with a box sealed to
+    `reply_key`, or with nothing if the peer lacks it."""
+
+    commitment: bytes
+    reply_key: bytes
+
+
+@dataclass(frozen=True)
+class GetViewingKey(Request[Blob]):
+    """Asks for a sealed round's viewing key; answered with a box sealed to `reply_key`."""
+
+    round: int
+    seal: bytes
+    reply_key: bytes
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,18 @@
-"""A party's keys: EIP-712 signatures, and HPKE boxes sealed to an edge."""
+"""A party's keys: its Ethereum account, and the EIP-712 messages that it signs."""
 
 import os
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import coincurve
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives import hpke
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from eth_hash.auto import keccak
 
-from fl_chain.errors import Refusal
+from fl_chain.protocol.boxes import SealingKey
 from fl_chain.protocol.parameters import Address, EdgeKeys, Seat, Seating
 from fl_chain.sharing import prg
 
 SIGNATURE_BYTES = 64
-BOX_OVERHEAD = 48
 
-_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _DOMAIN = b"EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
 _MANIFEST = keccak(b"Manifest(uint256 round,address client,uint256 norm,bytes32 manifestHash)")
 _RECEIPT = keccak(b"Receipt(uint256 round,address client,bytes32 manifestHash)")
@@ -34,17 +29,14 @@ class Identity:
 
     signing_secret: bytes = field(default_factory=_secret, repr=False)
 
-    @property
-    def sealing_secret(self) -> bytes:
-        return prg.digest("sealing key", self.signing_secret)
-
     @cached_property
     def _signing_key(self) -> coincurve.PrivateKey:
         return coincurve.PrivateKey(self.signing_secret)
 
     @cached_property
-    def _sealing_key(self) -> X25519PrivateKey:
-        return X25519PrivateKey.from_private_bytes(self.sealing_secret)
+    def sealing_key(self) -> SealingKey:
+        """The long-term key on its card. Only rounds of version 1 seal anything to it."""
+        return SealingKey(prg.digest("sealing key", self.signing_secret))
 
     @cached_property
     def address(self) -> Address:
@@ -52,7 +44,7 @@ class Identity:
 
     @property
     def edge_keys(self) -> EdgeKeys:
-        return EdgeKeys(self.address, self._sealing_key.public_key().public_bytes_raw())
+        return EdgeKeys(self.address, self.sealing_key.public)
 
     def sign(self, digest: bytes) -> bytes:
         """Signs a hash, in the compact form of EIP-2098: r, then s with the parity in its top
@@ -60,19 +52,6 @@ class Identity:
         signature = bytearray(self._signing_key.sign_recoverable(digest, hasher=None))
         signature[32] |= signature.pop() << 7
         return bytes(signature)
-
-    def unseal(self, box: bytes, purpose: bytes) -> bytes:
-        """Decrypts a box. Raises `Refusal` unless it was sealed to this key for this `purpose`."""
-        try:
-            return _SUITE.decrypt(box, self._sealing_key, info=purpose)
-        except InvalidTag:
-            raise Refusal("the sealed seeds were not sealed for this edge and upload") from None
-
-
-def seal(secret: bytes, recipient: EdgeKeys, purpose: bytes) -> bytes:
-    """Encrypts a secret into a box that only this edge can unseal, and only for this `purpose`."""
-    key = X25519PublicKey.from_public_bytes(recipient.sealing_key)
-    return _SUITE.encrypt(secret, key, info=purpose)
 
 
 def signer_of(digest: bytes, signature: bytes) -> Address | None:

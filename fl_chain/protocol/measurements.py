@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
 from fl_chain.protocol.encoding import BOUND, MIN_SQUARED_NORM, ONE, UNIT, Floats
-from fl_chain.sharing.field import Words
+from fl_chain.sharing.field import Words, combine
 from fl_chain.sharing.proof import VALIDITY_VALUES
 
 
@@ -58,6 +58,26 @@ class Measurements:
         norms, validity, lower = np.split(table, [1, 1 + VALIDITY_VALUES], axis=1)
         return cls(norms[:, 0], validity, lower + lower.T)
 
+    @classmethod
+    def of_halves(cls, rows: Words) -> "Measurements":
+        """Builds a term for every entry from a row of words for each client.
+
+        In row i, column i is for its own norm, and the last columns for its validity values. The
+        distance between i and j gets the sum of row i's column j and row j's column i.
+        """
+        pairs, validity = rows[:, : len(rows)], rows[:, len(rows) :]
+        return cls(pairs.diagonal(), validity, weighted_sum((1, pairs), (1, pairs.T)))
+
+    def plus(self, other: "Measurements", factor: int = 1) -> "Measurements":
+        """These values plus `factor` times the others, modulo p."""
+        distances = weighted_sum((1, self.squared_distances), (factor, other.squared_distances))
+        np.fill_diagonal(distances, 0)
+        return Measurements(
+            weighted_sum((1, self.squared_norms), (factor, other.squared_norms)),
+            weighted_sum((1, self.validity), (factor, other.validity)),
+            distances,
+        )
+
     def accepted(self) -> list[int]:
         """The positions of the clients whose proof holds and whose direction has unit length."""
         sound = (self.squared_norms >= MIN_SQUARED_NORM) & (self.squared_norms <= BOUND**2)
@@ -81,3 +101,9 @@ class Measurements:
     def distances(self, norms: Sequence[int]) -> Floats:
         """The Euclidean distances between the updates, in their own units."""
         return np.sqrt(np.array(self.scaled(norms), np.float64)) / float(UNIT * ONE)
+
+
+def weighted_sum(*terms: tuple[int, Words]) -> Words:
+    """Σ factor · table modulo p, for tables of one shape."""
+    total = combine([factor for factor, _ in terms], [table.flatten() for _, table in terms])
+    return total.reshape(terms[0][1].shape)

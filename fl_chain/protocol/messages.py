@@ -7,15 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from fl_chain.errors import Refusal
-from fl_chain.protocol.identity import BOX_OVERHEAD
-from fl_chain.protocol.parameters import Seat, Thresholds
+from fl_chain.protocol.boxes import BOX_OVERHEAD
+from fl_chain.protocol.parameters import Seat, Seating
 from fl_chain.sharing.blobs import Blob, Tail, pieces
 from fl_chain.sharing.field import P, Words
 from fl_chain.sharing.prg import digest
 
 SEED_BYTES = 32
 _HASH_BYTES = 32
-_FORMAT = 1
+NORM_BYTES = 12
+_FORMAT, _SEALED_FORMAT = 1, 2
+# The end of a sealed manifest: the view seed's commitment, and the hidden norm.
+_TRAILER_BYTES = _HASH_BYTES + NORM_BYTES
 _HEADER = struct.Struct(">B32sQ32s32s")
 # The format, the round, the seat, the norm, the signature, and the next two parts' lengths.
 _ENVELOPE = struct.Struct(">BQB12s64sII")
@@ -27,7 +30,9 @@ MAX_HEAD_BYTES = 2**20
 class Manifest:
     """The list of hashes and boxes that fixes all of an upload.
 
-    `commitments` has the hash of each coalition's seed, and `boxes` each edge's sealed seeds.
+    `commitments` has the hash of each coalition's seed, and `boxes` each edge's sealed seeds. In a
+    sealed round the last commitment is the view seed's, and `hidden_norm` is the declared norm,
+    encrypted under that seed.
     """
 
     model_hash: bytes
@@ -36,29 +41,36 @@ class Manifest:
     proof_hash: bytes
     commitments: tuple[bytes, ...]
     boxes: tuple[bytes, ...]
+    hidden_norm: bytes = b""
 
     def encode(self) -> bytes:
-        head = (_FORMAT, self.model_hash, self.timestamp, self.vector_hash, self.proof_hash)
-        return b"".join([_HEADER.pack(*head), *self.commitments, *self.boxes])
+        version, commitments, trailer = _FORMAT, self.commitments, b""
+        if self.hidden_norm:
+            version, commitments = _SEALED_FORMAT, self.commitments[:-1]
+            trailer = self.commitments[-1] + self.hidden_norm
+        head = (version, self.model_hash, self.timestamp, self.vector_hash, self.proof_hash)
+        return b"".join([_HEADER.pack(*head), *commitments, *self.boxes, trailer])
 
     @classmethod
-    def decode(cls, data: bytes, thresholds: Thresholds) -> "Manifest":
-        box_bytes = BOX_OVERHEAD + SEED_BYTES * len(thresholds.coalitions_without(0))
+    def decode(cls, data: bytes, seating: Seating) -> "Manifest":
+        thresholds, sealed = seating.thresholds, seating.kind.sealed
         first_box = _HEADER.size + _HASH_BYTES * len(thresholds.coalitions)
-        expected = first_box + box_bytes * thresholds.edges
-        if len(data) != expected:
+        end = first_box + box_bytes(seating) * thresholds.edges
+        if len(data) != (expected := end + _TRAILER_BYTES * sealed):
             raise Refusal(f"the manifest has {len(data)} bytes, not {expected}")
         version, model_hash, timestamp, vector_hash, proof_hash = _HEADER.unpack_from(data)
-        if version != _FORMAT:
-            raise Refusal(f"the manifest has format {version}, not {_FORMAT}")
-        commitments = cut(data[_HEADER.size : first_box], _HASH_BYTES)
-        boxes = cut(data[first_box:], box_bytes)
-        return cls(model_hash, timestamp, vector_hash, proof_hash, commitments, boxes)
+        if version != (wanted := _SEALED_FORMAT if sealed else _FORMAT):
+            raise Refusal(f"the manifest has format {version}, not {wanted}")
+        view_commitment, hidden_norm = data[end : end + _HASH_BYTES], data[end + _HASH_BYTES :]
+        commitments = cut(data[_HEADER.size : first_box] + view_commitment, _HASH_BYTES)
+        boxes = cut(data[first_box:end], box_bytes(seating))
+        return cls(model_hash, timestamp, vector_hash, proof_hash, commitments, boxes, hidden_norm)
 
 
 @dataclass(frozen=True)
 class Upload:
-    """A client's one message of a round. Edges may relay it: it reveals only the norm."""
+    """A client's one message of a round. Edges may relay it: it reveals only `norm`, which is
+    zero in a sealed round."""
 
     round: int
     seat: Seat
@@ -79,7 +91,7 @@ class Upload:
 
     def head(self) -> bytes:
         """Encodes all but the masked vector, which follows it on the wire and on the disk."""
-        claims = (self.round, self.seat, self.norm.to_bytes(12, "big"), self.signature)
+        claims = (self.round, self.seat, self.norm.to_bytes(NORM_BYTES, "big"), self.signature)
         lengths = (len(self.manifest), len(self.masked_proof))
         return _ENVELOPE.pack(_FORMAT, *claims, *lengths) + self.manifest + self.masked_proof
 
@@ -107,7 +119,25 @@ class Receipt:
 
 
 def hash_manifest(manifest: bytes) -> bytes:
-    return digest("manifest", manifest)
+    """The hash that a client signs, and the contract records."""
+    if manifest[:1] != bytes([_SEALED_FORMAT]):
+        return digest("manifest", manifest)
+    return hash_sealed_manifest(hash_body(manifest), manifest[-_TRAILER_BYTES:])
+
+
+def hash_body(sealed_manifest: bytes) -> bytes:
+    """Hashes all of a sealed manifest but its trailer."""
+    return digest("manifest body", sealed_manifest[:-_TRAILER_BYTES])
+
+
+def hash_sealed_manifest(body_hash: bytes, trailer: bytes) -> bytes:
+    """The trailer is hashed apart, so that a viewing key can be checked without the boxes."""
+    return digest("sealed manifest", body_hash, trailer)
+
+
+def box_bytes(seating: Seating) -> int:
+    """The length of each edge's box."""
+    return BOX_OVERHEAD + SEED_BYTES * len(seating.coalitions_without(0))
 
 
 def cut(data: bytes, size: int) -> tuple[bytes, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import comb
-from typing import NewType
+from typing import Literal, NewType
 
 from fl_chain.errors import InputError
 from fl_chain.sharing.shamir import Coalition, coalitions
@@ -19,6 +19,11 @@ Address = NewType("Address", bytes)
 ClientId = NewType("ClientId", int)
 # A client's index in one round. Messages, contract calls and events use seats.
 Seat = NewType("Seat", int)
+Distances = Literal["public", "sealed"]
+
+# The view seed belongs to the empty coalition. No edge is in that, so every edge gets the seed, and
+# checks and recovers it like any other.
+VIEW: Coalition = ()
 
 
 def invited_of(enrolled: int, invited: int | None) -> int:
@@ -98,10 +103,6 @@ class Thresholds:
     def coalitions(self) -> tuple[Coalition, ...]:
         return coalitions(self.edges, self.colluding)
 
-    def coalitions_without(self, edge: int) -> list[Coalition]:
-        """The coalitions whose seeds `edge` may hold."""
-        return [coalition for coalition in self.coalitions if edge not in coalition]
-
 
 @dataclass(frozen=True)
 class Deadlines:
@@ -122,6 +123,22 @@ class EdgeKeys:
 
 
 @dataclass(frozen=True)
+class Kind:
+    """Which contracts a federation has: the release that they are from, and whether its distances
+    are sealed. Version 1 is public, seals to long-term keys, and has a weaker crowd floor."""
+
+    version: int
+    sealed: bool
+
+    @property
+    def distances(self) -> Distances:
+        return "sealed" if self.sealed else "public"
+
+
+VERSION_1, PUBLIC, SEALED = Kind(1, sealed=False), Kind(2, sealed=False), Kind(2, sealed=True)
+
+
+@dataclass(frozen=True)
 class Seating:
     """The members and the terms of one round.
 
@@ -138,6 +155,16 @@ class Seating:
     clients: tuple[Address, ...]
     ids: tuple[ClientId, ...]
     sizes: tuple[int, ...]
+    kind: Kind = PUBLIC
+
+    @property
+    def coalitions(self) -> tuple[Coalition, ...]:
+        """Those that an upload has a seed for, in the order of its commitments."""
+        return self.thresholds.coalitions + (VIEW,) * self.kind.sealed
+
+    def coalitions_without(self, edge: int) -> list[Coalition]:
+        """Those whose seeds `edge` may hold."""
+        return [coalition for coalition in self.coalitions if edge not in coalition]
 
     @property
     def seats(self) -> list[Seat]:

@@ -12,8 +12,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fl_chain.errors import RoundFailed
+from fl_chain.protocol.ballot import judge_sealed
+from fl_chain.protocol.boxes import SealingKey
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.measurements import Measurements
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.messages import write_words
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.opening import OpenedSum, open_sum
@@ -23,7 +26,8 @@ from fl_chain.protocol.sealing import Record, attested_cohort, hash_records, has
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.protocol.shares import measure, share_of_sum
 from fl_chain.protocol.upload import Invitation, deal_update, receive
-from fl_chain.protocol.weighing import Judge, Weighing, weigh
+from fl_chain.protocol.viewing import ViewingKey
+from fl_chain.protocol.weighing import Judge, Terms, Weighing, weigh
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Contribution:
 
 @dataclass(frozen=True)
 class Transcript:
-    """What a round made public, and the sum that its edges opened. `posts` go by edge."""
+    """What a round posted, reconstructed, decided and opened. `posts` go by edge."""
 
     cohort: list[Seat]
     posts: dict[int, bytes]
@@ -50,23 +54,26 @@ def play_round(
     invitation: Invitation,
     model: Model,
     clients: Mapping[Seat, Contribution],
-    edges: Sequence[Identity],
+    edges: Sequence[SealingKey],
     rule: Judge,
+    memory: Memory | None = None,
 ) -> Transcript:
-    """Plays one round on `model`. A seat that `clients` lacks is absent. Raises `RoundFailed`
-    where the contract would abort."""
+    """Plays one round on `model`. A seat that `clients` lacks is absent. `edges` are their keys
+    for this round, and `memory` is a sealed rule's. Raises `RoundFailed` where the contract would
+    abort."""
     seating, thresholds = invitation.seating, invitation.seating.thresholds
 
     # 1. Each client deals its update: a masked direction, a proof, and a signed manifest.
+    now, public_keys = invitation.opened_at, [key.public for key in edges]
     uploads = [
-        deal_update(invitation, seat, own.identity, own.update, own.seeds, invitation.opened_at)
+        deal_update(invitation, seat, own.identity, own.update, own.seeds, now, public_keys)
         for seat, own in clients.items()
     ]
 
     # 2. The uploads reach every edge, which verifies them and unboxes the seeds that it may hold.
     inboxes = [
-        {u.seat: receive(invitation, u, model.dimension, edge, identity) for u in uploads}
-        for edge, identity in enumerate(edges)
+        {u.seat: receive(invitation, u, model.dimension, edge, key) for u in uploads}
+        for edge, key in enumerate(edges)
     ]
 
     # 3. The contract records the manifests, and seals the cohort that the edges attest.
@@ -78,13 +85,19 @@ def play_round(
     held = {edge: [inbox[seat] for seat in cohort] for edge, inbox in enumerate(inboxes)}
 
     # 4. Each edge posts its shares of the distances, the norms and the proofs' validity values.
+    #    In a sealed round they carry pads.
     posts = {edge: measure(edge, held[edge], seal).pack() for edge in held}
 
-    # 5. The contract reconstructs them, rejects bad proofs, and has the rule weigh the rest.
+    # 5. The contract reconstructs them. Bad proofs are rejected, and the rule weighs the rest: in
+    #    the contract, or in a sealed round at each edge, which has the key to the pads.
     chunks = [agreement.measurements() for agreement in agreements(posts, thresholds)]
     measurements = Measurements.unpack(b"".join(chunks))
-    norms = {record.seat: record.norm for record in records}
-    weighing = weigh(rule, thresholds.hostile, seating.sizes, norms, cohort, measurements)
+    if seating.kind.sealed:
+        key = ViewingKey.of(seal, held[0], memory or Memory())
+        weighing = judge_sealed(rule, seating, key, measurements).weighing
+    else:
+        norms = {record.seat: record.norm for record in records}
+        weighing = weigh(rule, Terms.of(seating), norms, cohort, measurements)
     if (weights := weighing.weights) is None:
         raise RoundFailed(weighing.failure)
 

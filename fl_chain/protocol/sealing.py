@@ -35,4 +35,9 @@ def attested_cohort(attestations: Iterable[Iterable[Seat]], thresholds: Threshol
 
 def hash_seal(records_hash: bytes, cohort: Sequence[Seat]) -> bytes:
     """The seal: one hash that fixes the cohort and all of its uploads."""
-    return hash_words(records_hash, sum(1 << seat for seat in cohort))
+    return hash_words(records_hash, bitmap(cohort))
+
+
+def bitmap(members: Iterable[int]) -> int:
+    """A set of seats or edges as the contract keeps it: member i is bit i."""
+    return sum(1 << member for member in set(members))

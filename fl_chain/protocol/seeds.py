@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fl_chain.errors import Refusal
-from fl_chain.protocol.identity import Identity, seal
-from fl_chain.protocol.messages import SEED_BYTES, cut
-from fl_chain.protocol.parameters import EdgeKeys
+from fl_chain.protocol.boxes import SealingKey, seal
+from fl_chain.protocol.messages import NORM_BYTES, SEED_BYTES, cut
+from fl_chain.protocol.parameters import VIEW
 from fl_chain.sharing.prg import Stream, digest
 from fl_chain.sharing.shamir import Coalition
 
@@ -30,7 +30,7 @@ class Seeds:
     def unseal(
         cls,
         box: bytes,
-        recipient: Identity,
+        recipient: SealingKey,
         context: bytes,
         commitments: Mapping[Coalition, bytes],
     ) -> "Seeds":
@@ -43,8 +43,8 @@ class Seeds:
             raise Refusal("a seed does not match its commitment")
         return seeds
 
-    def seal(self, coalitions: Sequence[Coalition], recipient: EdgeKeys) -> bytes:
-        """Puts these coalitions' seeds into a box for one edge."""
+    def seal(self, coalitions: Sequence[Coalition], recipient: bytes) -> bytes:
+        """Puts these coalitions' seeds into a box for one edge's public key."""
         plain = b"".join(self.by_coalition[coalition] for coalition in coalitions)
         return seal(plain, recipient, _purpose(self.context))
 
@@ -61,8 +61,27 @@ class Seeds:
         """The randomness for the shares of zero that hide an edge's post. Each seal has its own."""
         return self._streams("zero shares", seal_hash)
 
+    def pad_stream(self, seal_hash: bytes) -> Stream:
+        """This client's halves of the pads on a sealed round's measurements."""
+        return self._view_stream("pads", seal_hash)
+
+    def hide_norm(self, norm: int) -> bytes:
+        """Encrypts the declared norm under the view seed, which encrypts nothing else."""
+        return (norm ^ self._norm_mask()).to_bytes(NORM_BYTES, "big")
+
+    def reveal_norm(self, hidden: bytes) -> int:
+        return int.from_bytes(hidden, "big") ^ self._norm_mask()
+
+    def _norm_mask(self) -> int:
+        return int.from_bytes(self._view_stream("norm").read(NORM_BYTES).tobytes(), "big")
+
+    def _view_stream(self, label: str, *extra: bytes) -> Stream:
+        return Stream(digest(label, self.context, self.by_coalition[VIEW], *extra))
+
     def _streams(self, label: str, *extra: bytes) -> dict[Coalition, Stream]:
-        return {coalition: Stream(key) for coalition, key in self._derive(label, *extra).items()}
+        """Never the view seed's: every edge knows it, so it can hide nothing from one."""
+        keys = self._derive(label, *extra).items()
+        return {coalition: Stream(key) for coalition, key in keys if coalition != VIEW}
 
     def _derive(self, label: str, *extra: bytes) -> dict[Coalition, bytes]:
         return {

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fl_chain.protocol.measurements import Measurements
+from fl_chain.protocol.measurements import Measurements, weighted_sum
 from fl_chain.protocol.upload import HeldUpload, challenge
+from fl_chain.protocol.viewing import pads
 from fl_chain.sharing import proof
-from fl_chain.sharing.field import CHUNK, Words, chunks, combine
+from fl_chain.sharing.field import CHUNK, Words, chunks
 from fl_chain.sharing.gram import Gram
 from fl_chain.sharing.prg import Stream, digest
 from fl_chain.sharing.shamir import Share, zero_shares
@@ -18,20 +19,15 @@ def measure(edge: int, cohort: Sequence[HeldUpload], seal: bytes) -> Measurement
 
     A bare product of shares would tell one edge a linear equation on each pair of updates.
     """
-    count = len(cohort)
     gram, validity = _products(edge, cohort)
-    # Client i's seeds give a zero for each entry that concerns it: column j for its distance to
-    # client j, column i for its own norm, and the last columns for its validity values.
-    width = count + proof.VALIDITY_VALUES
+    # Each client's seeds give a zero for each entry that concerns it.
+    width = len(cohort) + proof.VALIDITY_VALUES
     zeros = np.stack([zero_shares(width, edge, held.seeds.zero_streams(seal)) for held in cohort])
-    pairs, for_validity = zeros[:, :count], zeros[:, count:]
 
     norms = np.broadcast_to(gram.diagonal(), gram.shape)
-    return Measurements(
-        squared_norms=_sum((1, gram.diagonal()), (1, pairs.diagonal())),
-        validity=_sum((1, validity), (1, for_validity)),
-        squared_distances=_sum((1, norms), (1, norms.T), (-2, gram), (1, pairs), (1, pairs.T)),
-    )
+    distances = weighted_sum((1, norms), (1, norms.T), (-2, gram))
+    bare = Measurements(gram.diagonal(), validity, distances)
+    return bare.plus(Measurements.of_halves(zeros)).plus(pads([h.seeds for h in cohort], seal))
 
 
 def share_of_sum(edge: int, cohort: Sequence[HeldUpload], weights: Sequence[int]) -> Words:
@@ -83,8 +79,3 @@ def _products(edge: int, cohort: Sequence[HeldUpload]) -> tuple[Words, Words]:
         gram.add(rows)
     validity = [_validity(held, edge, p) for held, p in zip(cohort, projectors, strict=True)]
     return gram.matrix(), np.stack(validity)
-
-
-def _sum(*terms: tuple[int, Words]) -> Words:
-    total = combine([factor for factor, _ in terms], [table.flatten() for _, table in terms])
-    return total.reshape(terms[0][1].shape)

@@ -7,9 +7,17 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fl_chain.errors import Refusal
+from fl_chain.protocol.boxes import SealingKey
 from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import Identity, manifest_digest, signed_by
-from fl_chain.protocol.messages import Manifest, Upload, check_words, hash_manifest, write_words
+from fl_chain.protocol.messages import (
+    Manifest,
+    Upload,
+    box_bytes,
+    check_words,
+    hash_manifest,
+    write_words,
+)
 from fl_chain.protocol.parameters import Seat, Seating
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.sharing import proof
@@ -53,8 +61,8 @@ class VerifiedUpload:
     def dimension(self) -> int:
         return len(self.upload.masked_vector) // 8
 
-    def unseal(self, box: bytes, edge: Identity, coalitions: Sequence[Coalition]) -> Seeds:
-        return Seeds.unseal(box, edge, self.context, {c: self.commitments[c] for c in coalitions})
+    def unseal(self, box: bytes, key: SealingKey, coalitions: Sequence[Coalition]) -> Seeds:
+        return Seeds.unseal(box, key, self.context, {c: self.commitments[c] for c in coalitions})
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,12 @@ class HeldUpload:
 
     verified: VerifiedUpload
     seeds: Seeds
+
+    @property
+    def norm(self) -> int:
+        """The declared norm, whether it travels openly or hidden."""
+        hidden = self.verified.manifest.hidden_norm
+        return self.seeds.reveal_norm(hidden) if hidden else self.verified.upload.norm
 
 
 def challenge(context: bytes, vector_hash: bytes, commitments: Sequence[bytes]) -> Stream:
@@ -78,12 +92,20 @@ def deal_update(
     update: NDArray[Any],
     seeds: Seeds,
     timestamp: int,
+    sealing_keys: Sequence[bytes | None],
 ) -> Upload:
     """Splits an update into its norm and its direction, and deals those."""
     encoded = encode(update, invitation.seating.max_norm)
     norm, direction = encoded.norm, embed(encoded.direction)
     return deal(
-        invitation, seat, identity, norm=norm, direction=direction, seeds=seeds, timestamp=timestamp
+        invitation,
+        seat,
+        identity,
+        norm=norm,
+        direction=direction,
+        seeds=seeds,
+        timestamp=timestamp,
+        sealing_keys=sealing_keys,
     )
 
 
@@ -96,8 +118,12 @@ def deal(
     direction: Words,
     seeds: Seeds,
     timestamp: int,
+    sealing_keys: Sequence[bytes | None],
 ) -> Upload:
-    """Masks a direction and its proof, boxes each edge's seeds, and signs the manifest."""
+    """Masks a direction and its proof, boxes each edge's seeds, and signs the manifest.
+
+    `sealing_keys` go by edge. An edge without one gets an empty box, and its seeds from its peers.
+    """
     seating = invitation.seating
     commitments = tuple(seeds.commitments().values())
 
@@ -109,11 +135,12 @@ def deal(
     proof_hash = digest("masked proof", masked_proof)
 
     boxes = tuple(
-        seeds.seal(seating.thresholds.coalitions_without(edge), keys)
-        for edge, keys in enumerate(seating.edges)
+        seeds.seal(seating.coalitions_without(edge), key) if key else bytes(box_bytes(seating))
+        for edge, key in enumerate(sealing_keys)
     )
+    norm, hidden_norm = (0, seeds.hide_norm(norm)) if seating.kind.sealed else (norm, b"")
     manifest = Manifest(
-        invitation.model_hash, timestamp, vector_hash, proof_hash, commitments, boxes
+        invitation.model_hash, timestamp, vector_hash, proof_hash, commitments, boxes, hidden_norm
     ).encode()
     signed = manifest_digest(seating, invitation.round, seat, norm, hash_manifest(manifest))
     return Upload(
@@ -131,9 +158,11 @@ def verify_head(invitation: Invitation, upload: Upload, dimension: int) -> Manif
         raise Refusal(f"the upload is for round {upload.round}, not {invitation.round}")
     if not 0 <= seat < len(seating.clients):
         raise Refusal(f"the round has no seat {seat}")
-    if not 0 < upload.norm < seating.max_norm:
-        raise Refusal("the declared norm is out of range")
-    manifest = Manifest.decode(upload.manifest, seating.thresholds)
+    if not seating.kind.sealed:
+        _check_norm(upload.norm, seating)
+    elif upload.norm:
+        raise Refusal("the upload shows its norm, though the round is sealed")
+    manifest = Manifest.decode(upload.manifest, seating)
     signed = manifest_digest(seating, upload.round, seat, upload.norm, upload.manifest_hash)
     if not signed_by(seating.account_of(seat), signed, upload.signature):
         raise Refusal(f"the manifest is not signed by the client in seat {seat} for this round")
@@ -153,16 +182,21 @@ def verify(invitation: Invitation, upload: Upload, dimension: int) -> VerifiedUp
     check_words(upload.masked_vector, dimension, "the masked vector")
     if digest("masked vector", upload.masked_vector) != manifest.vector_hash:
         raise Refusal("the masked vector does not match the manifest")
-    commitments = dict(zip(seating.thresholds.coalitions, manifest.commitments, strict=True))
+    commitments = dict(zip(seating.coalitions, manifest.commitments, strict=True))
     return VerifiedUpload(upload, seating.context(upload.round, upload.seat), manifest, commitments)
 
 
 def receive(
-    invitation: Invitation, upload: Upload, dimension: int, edge: int, identity: Identity
+    invitation: Invitation, upload: Upload, dimension: int, edge: int, key: SealingKey
 ) -> HeldUpload:
     """An edge verifies an upload, and takes its own seeds from their box. Raises `Refusal`."""
     verified = verify(invitation, upload, dimension)
-    coalitions = invitation.seating.thresholds.coalitions_without(edge)
-    return HeldUpload(
-        verified, verified.unseal(verified.manifest.boxes[edge], identity, coalitions)
-    )
+    coalitions = invitation.seating.coalitions_without(edge)
+    held = HeldUpload(verified, verified.unseal(verified.manifest.boxes[edge], key, coalitions))
+    _check_norm(held.norm, invitation.seating)
+    return held
+
+
+def _check_norm(norm: int, seating: Seating) -> None:
+    if not 0 < norm < seating.max_norm:
+        raise Refusal("the declared norm is out of range")

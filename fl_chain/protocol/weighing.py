@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from fl_chain.errors import Refusal
 from fl_chain.protocol.crowd_floor import crowd_floor
 from fl_chain.protocol.encoding import ONE, UNIT
 from fl_chain.protocol.identity import hash_words
 from fl_chain.protocol.measurements import Measurements
-from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.parameters import ClientId, Seat, Seating
 from fl_chain.protocol.verdict import Cohort, Verdict
 
 Filtering = Literal["full", "degraded", "off"]
@@ -51,25 +52,41 @@ class Weights:
 @dataclass(frozen=True)
 class Weighing:
     """What the filter decided. `flags` holds each outlier's score. Without `weights` the round is
-    aborted, and `failure` says why."""
+    aborted, and `failure` says why. `memory` is the rule's, should the round commit a model."""
 
     rejected: list[Seat]
     flags: dict[Seat, int] = field(default_factory=dict)
     weights: Weights | None = None
     filtering: Filtering = "full"
     failure: str | None = None
+    memory: Mapping[ClientId, bytes] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the filter needs of a round's seating. `ids` and `sizes` go by seat."""
+
+    hostile: int
+    ids: Sequence[ClientId]
+    sizes: Sequence[int]
+    floor_on_squares: bool = True
+
+    @classmethod
+    def of(cls, seating: Seating) -> "Terms":
+        return cls(seating.thresholds.hostile, seating.ids, seating.sizes, seating.kind.version > 1)
 
 
 def weigh(
     rule: Judge,
-    hostile: int,
-    sizes: Sequence[int],
+    terms: Terms,
     norms: Mapping[Seat, int],
     cohort: Sequence[Seat],
     measurements: Measurements,
+    memory: Mapping[ClientId, bytes] | None = None,
 ) -> Weighing:
     """Rejects the clients whose proofs fail, has the rule judge the rest, and applies the crowd
-    floor. `sizes` has an entry for every seat of the round."""
+    floor. Raises `Refusal` if the verdict breaks `IRule`'s limits, as the contract would."""
+    hostile, sizes, memory = terms.hostile, terms.sizes, memory or {}
     positions = measurements.accepted()
     accepted = [cohort[position] for position in positions]
     rejected = sorted(set(cohort) - set(accepted))
@@ -82,18 +99,32 @@ def weigh(
             norms=[norms[seat] for seat in accepted],
             sizes=[sizes[seat] for seat in accepted],
             measurements=measurements.keep(positions),
+            ids=[terms.ids[seat] for seat in accepted],
+            memory=memory,
         )
     )
+    _check(verdict, len(accepted))
     flags = {accepted[position]: score for position, score in verdict.flags.items()}
 
     proportions = [0] * len(sizes)
     for seat, weight in zip(accepted, verdict.weights, strict=True):
         proportions[seat] = weight
-    if (floored := crowd_floor(proportions, hostile)) is None:
+    if (floored := crowd_floor(proportions, hostile, squares=terms.floor_on_squares)) is None:
         return Weighing(rejected, flags, failure="too few clients have weight to hide one another")
     integers, capped = floored
     weights = Weights(tuple(integers), verdict.step, capped)
-    return Weighing(rejected, flags, weights, _filtering(len(accepted), hostile))
+    filtering = _filtering(len(accepted), hostile)
+    return Weighing(rejected, flags, weights, filtering, memory={**memory, **verdict.memory})
+
+
+def _check(verdict: Verdict, accepted: int) -> None:
+    if (
+        len(verdict.weights) != accepted
+        or not all(0 <= weight < 2**192 for weight in verdict.weights)
+        or not 0 <= verdict.step < 2**96
+        or not all(0 <= position < accepted for position in verdict.flags)
+    ):
+        raise Refusal("the rule's verdict breaks the limits that IRule sets")
 
 
 def _filtering(accepted: int, hostile: int) -> Filtering:

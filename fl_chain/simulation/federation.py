@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import numpy as np
 from eth_utils.address import to_checksum_address
@@ -19,6 +19,7 @@ from fl_chain.chain.anvil import KEPT_STATES, run_anvil
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.node import Node
 from fl_chain.chain.roster import Enrolment, Membership
+from fl_chain.chain.round_log import RoundLog, UnsealedLog
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import InputError, Refusal, RoundFailed, UnusableUpdate
 from fl_chain.node.client import Client
@@ -28,10 +29,18 @@ from fl_chain.node.transport import MemoryTransport
 from fl_chain.protocol.draw import draw
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address, ClientId, Deadlines, Thresholds, invited_of
+from fl_chain.protocol.parameters import (
+    Address,
+    ClientId,
+    Deadlines,
+    Distances,
+    Thresholds,
+    invited_of,
+)
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.simulation.arguments import as_sizes, as_vectors, private_rule
 from fl_chain.simulation.result import RoundResult, RoundTrace, summarise
+from fl_chain.simulation.sealed_secrets import SealedSecrets
 
 if TYPE_CHECKING:
     from web3 import Web3
@@ -39,6 +48,7 @@ if TYPE_CHECKING:
 # The parties take turns on one machine, so a round needs far more time than it would across many.
 # Nobody waits this long: when all are idle, the chain's clock skips ahead.
 _DEADLINES = Deadlines(upload=6 * 3600, relay=3600, resolve=6 * 3600)
+_FOR_GOOD = 2**40  # in seconds
 _NO_UPDATE = UnusableUpdate("it had no update")
 
 
@@ -71,6 +81,7 @@ class LocalFederation:
         edges: int = 5,
         rule: str = DEFAULT_RULE,
         *,
+        distances: Distances = "public",
         invited: int | None = None,
         colluding_edges: int = 1,
         faulty_edges: int | None = None,
@@ -80,6 +91,7 @@ class LocalFederation:
         rpc: str | None = None,
         artifacts: str | Path = SHIPPED,
         restored: Restored | None = None,
+        secrets: Path | None = None,
     ) -> None:
         self.thresholds = Thresholds.of(
             invited_of(clients, invited), edges, colluding_edges, faulty_edges, hostile_clients
@@ -88,6 +100,10 @@ class LocalFederation:
             raise InputError(
                 f"confirmations must be from 0 to {KEPT_STATES - 1}, not {confirmations}"
             )
+        if distances not in get_args(Distances):
+            raise InputError(f"distances must be public or sealed, not {distances!r}")
+        self._sealed = distances == "sealed"
+        self._secrets = SealedSecrets(secrets) if self._sealed and secrets else None
         self._confirmations = confirmations
         self._sizes = as_sizes(sizes, clients)
         self._artifacts = Path(artifacts)
@@ -206,7 +222,17 @@ class LocalFederation:
         if status.phase == Phase.IDLE:
             raise RoundFailed("no round has begun: call begin(updates) first")
         openings = [edge.state.opening for edge in self.edges if edge.state.opening]
-        return summarise(self.contract, status, openings, self._trace)
+        return summarise(self.contract, status, self._log(status), openings, self._trace)
+
+    def _log(self, status: Status) -> RoundLog:
+        """A finished round's events. For a sealed one, with all that its edges have seen."""
+        log, judged = self.contract.log(status), (edge.sealed_judge.last for edge in self.edges)
+        for verdict in (judgement.verdict for judgement in judged if judgement):
+            if verdict.key.seal == status.seal and verdict.ballot.hash == log.ballot_hash:
+                if self._secrets:
+                    self._secrets.keep(verdict)
+                return UnsealedLog(log, verdict)
+        return log
 
     def _deploy(self) -> None:
         owner = Identity()
@@ -219,7 +245,12 @@ class LocalFederation:
         }
         membership = Membership(self.thresholds, _DEADLINES, [e.edge_keys for e in edges], enrolled)
         contract = FederationContract.deploy(
-            self.node, owner, membership, rule=self._rule, artifacts=self._artifacts
+            self.node,
+            owner,
+            membership,
+            rule=self._rule,
+            artifacts=self._artifacts,
+            viewing_seconds=_FOR_GOOD if self._sealed else None,
         )
         self._join(Parties(owner, edges, clients), contract)
 
@@ -231,6 +262,12 @@ class LocalFederation:
         self.edges: list[Edge] = [
             Edge(key, contract, self._link(key), confirmations=self._confirmations) for key in edges
         ]
+        if contract.kind.sealed:
+            _ = contract.private_judge  # refuses a rule that cannot run at the edges
+        for edge in self.edges:
+            edge.announce_keys(edge.state.status)
+            if self._secrets:
+                self._secrets.restore(edge.state)
         self.clients = [Client(key, self.contract, self._link(key)) for key in clients]
         self._turns = deque(range(len(edges)))
         self._dimension = 0

@@ -64,6 +64,7 @@ class Keywords(TypedDict, total=False):
     hostile_clients: int | None
     confirmations: int
     rule: str | Callable[[Floats, Context], Floats | Aggregate]
+    distances: Literal["public", "sealed"]
     private: bool
     ray: str | None
     rounds: int

@@ -56,10 +56,14 @@ class RoundTrace:
 
 
 def summarise(
-    contract: FederationContract, status: Status, openings: Sequence[Opening], trace: RoundTrace
+    contract: FederationContract,
+    status: Status,
+    log: RoundLog,
+    openings: Sequence[Opening],
+    trace: RoundTrace,
 ) -> RoundResult:
     """Builds the result of a round that is over. Raises `RoundFailed` if it was aborted."""
-    log, seating = contract.log(status), status.seating
+    seating = status.seating
     outcomes = Outcomes(seating, log)
     absent = outcomes.ids(Outcome.ABSENT)
     unheld = "too few edges hold a sound upload from it"

@@ -221,6 +221,7 @@ def _federation(
         settings.clients,
         settings.edges,
         name_of(settings.rule),
+        distances=settings.distances,
         invited=settings.invited,
         colluding_edges=settings.colluding_edges,
         faulty_edges=settings.faulty_edges,
@@ -229,5 +230,6 @@ def _federation(
         rpc=rpc,
         artifacts=options.artifacts,
         restored=restored,
+        secrets=options.out and options.out / SECRETS,
     )
     return stack.enter_context(federation)

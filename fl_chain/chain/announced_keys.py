@@ -1,0 +1,54 @@
+"""Reads the sealing keys that edges announce on the roster, a fresh one for each round."""
+
+from collections.abc import Sequence
+
+from fl_chain.chain.abi import Struct
+from fl_chain.chain.node import to_hex
+from fl_chain.chain.roster import RosterContract
+from fl_chain.protocol import boxes
+from fl_chain.protocol.identity import hash_words
+from fl_chain.protocol.parameters import Address, Seating
+
+
+class AnnouncedKeys:
+    """Finds each edge's key for a round. The keys are in events, whose hash the roster holds."""
+
+    def __init__(self, roster: RosterContract) -> None:
+        self._roster = roster
+        self._by_edge: dict[Address, tuple[bytes, int, Sequence[bytes]]] = {}
+        self._last: tuple[Seating, int, list[bytes | None]] | None = None
+
+    def of_round(self, seating: Seating, number: int) -> list[bytes | None]:
+        """The key to seal each edge's box to; None where the edge announced no valid one.
+
+        An edge's long-term key never stands in for it, as a box sealed to that could be opened by
+        whoever gets the key, however much later. Only version 1 has no others.
+        """
+        if self._last and self._last[0] is seating and self._last[1] == number:
+            return self._last[2]
+        if seating.kind.version == 1:
+            found: list[bytes | None] = [edge.sealing_key for edge in seating.edges]
+        else:
+            accounts = [edge.account for edge in seating.edges]
+            found = [keys.get(number) for keys in self.announced_by(accounts)]
+        valid = [key if key and boxes.is_valid(key) else None for key in found]
+        if all(valid):  # a simulation's clients all ask in turn
+            self._last = seating, number, valid
+        return valid
+
+    def announced_by(self, edges: Sequence[Address]) -> list[dict[int, bytes]]:
+        """Each edge's present keys, by round."""
+        pairs = zip(edges, self._roster.announcements(edges), strict=True)
+        return [self._keys(edge, announcement) for edge, announcement in pairs]
+
+    def _keys(self, edge: Address, announcement: Struct) -> dict[int, bytes]:
+        block, wanted = announcement["blockNumber"], announcement["hash"]
+        if any(wanted) and self._by_edge.get(edge, (b"",))[0] != wanted:
+            roster = self._roster
+            topics = [to_hex(roster.artifact.topic("KeysAnnounced")), to_hex(edge.rjust(32, b"\0"))]
+            for log in roster.node.logs([roster.address], topics, block, block):
+                args = roster.artifact.decode_log(log).args
+                if hash_words(args["firstRound"], *args["keys"]).startswith(wanted):
+                    self._by_edge[edge] = wanted, args["firstRound"], args["keys"]
+        found, first, keys = self._by_edge.get(edge, (b"", 0, ()))
+        return dict(enumerate(keys, first)) if found == wanted else {}
