@@ -69,7 +69,7 @@ def test_every_owner_verifies_and_the_keys_are_private(marked):
     for owned in owners_in(marked)[0]:
         assert owned.key.root.hex() in public
         assert not any(secret.hex() in public for secret in (owned.key.secret, *owned.key.salts))
-    assert FolderExplorer(marked).site.overview(1).count(">MarkRegistered<") == 3
+    assert FolderExplorer(marked).pages.overview(1).count(">MarkRegistered<") == 3
     assert command("audit", marked)[0] == 0
 
 
@@ -186,7 +186,7 @@ def test_a_thief_who_fits_triggers_copies_a_root_or_registers_later_loses(rng):
         ]
         assert [finding.verified for _, finding in checked] == [True, True]
         assert checked[0][0].id < checked[1][0].id
-        registry.open(thief, claim.mark, claim.binding, claim.first, claim.reveals)
+        registry.reveal(thief, claim.mark, claim.binding, claim.first, claim.reveals)
         assert federation.node.sent[-1].receipt["logs"]
 
 
@@ -224,7 +224,7 @@ def test_a_resumed_run_marks_with_the_same_keys(tmp_path):
     before = owners_in(tmp_path / "b")
     train(wide(4), clients, None, rounds=3, out=tmp_path / "b", **given)
     assert owners_in(tmp_path / "b") == before
-    assert FolderExplorer(tmp_path / "b").site.overview(1).count(">MarkRegistered<") == 2
+    assert FolderExplorer(tmp_path / "b").pages.overview(1).count(">MarkRegistered<") == 2
 
 
 @pytest.mark.parametrize(
