@@ -18,12 +18,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from fl_chain.chain.development import fund
 from fl_chain.chain.state import Phase
 from fl_chain.deployment.keys import development_accounts
-from fl_chain.network.tls import fingerprint
+from fl_chain.network.tls import fingerprint, is_loopback
 from fl_chain.protocol.identity import Identity
 from tests.deployment import chaos, soak
 from tests.deployment.cluster import Cluster, write_key
 from tests.deployment.oracle import wrongs
 from tools.artifacts import ROOT
+
+# fl-chain takes this for another host. It is short for 127.0.0.1, so a guard that fails to refuse
+# it opens nothing to the network.
+ELSEWHERE = "127.1"
 
 
 def fetch(cluster, edge, path):
@@ -169,7 +173,7 @@ def deployed(tmp_path_factory):
         ("format = 1", 'rule = "mean"', "rule is 'mean' in the file but 'spectral' on the chain"),
         ("shape = [4]", "shape = [5]", "schema is '"),
         ("id = 31337", "id = 5", "chain.id is 5 in the file but 31337 at the node"),
-        ("https://127.0.0.1", "http://edge.example", "plain HTTP is only for loopback"),
+        ("https://127.0.0.1", f"http://{ELSEWHERE}", "plain HTTP is only for loopback"),
         ("format = 1", "format = 2", "format in "),
         ('"client1"', '"Client0"', "lists the name client0 twice"),
         ("relay = 4", "relai = 4", "deadlines.relai is unknown"),
@@ -185,7 +189,7 @@ def test_a_party_whose_file_differs_refuses_to_start_and_says_which(deployed, ol
     ("arguments", "cause"),
     [
         ("edge FILE --key client0.json", "lists as no edge"),
-        ("edge FILE --key edge0.json --behind-proxy --listen 0.0.0.0:1", "only for loopback"),
+        (f"edge FILE --key edge0.json --behind-proxy --listen {ELSEWHERE}:1", "only for loopback"),
         ("edge FILE --key edge0.json --state .", "holds something else"),
         ("edge FILE --key edge0.card.toml", "not an Ethereum keystore"),
         (
@@ -200,13 +204,18 @@ def test_a_party_whose_file_differs_refuses_to_start_and_says_which(deployed, ol
         ("owner remove FILE nobody --key owner.json", "no member 'nobody'"),
         ("owner publish FILE --key owner.json", "only 0 edges took the model"),
         ("keygen owner.json", "never overwritten"),
-        ("keygen new.json --url http://edge.example", "only for loopback"),
+        (f"keygen new.json --url http://{ELSEWHERE}", "only for loopback"),
     ],
 )
 def test_a_mistake_names_its_cause_and_changes_no_file(deployed, arguments, cause):
     before = deployed.path.read_bytes()
     assert cause in deployed.run(*arguments.replace("FILE", deployed.path.name).split(), fails=True)
     assert deployed.path.read_bytes() == before
+
+
+def test_only_the_plain_names_of_loopback_count_as_it():
+    own, others = ["localhost", "127.0.0.1", "::1"], ["0.0.0.0", "::", "edge.example", ELSEWHERE]
+    assert list(filter(is_loopback, own + others)) == own
 
 
 @pytest.mark.parametrize("secret", ["anvil", "one"])

@@ -146,7 +146,7 @@ def test_the_exported_input_compiles_to_the_deployed_code(folder, tmp_path):
     [
         ([], "give a run folder"),
         (["tests"], "has no chain.jsonl"),
-        (["--rpc", "http://x", "--contract", "0x1"], "should be an address"),
+        (["--rpc", "http://127.0.0.1:1", "--contract", "0x1"], "should be an address"),
     ],
 )
 def test_a_wrong_target_names_the_cause(arguments, cause):
