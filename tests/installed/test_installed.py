@@ -14,8 +14,9 @@ from tools.artifacts import ROOT
 
 
 def call(*command, cwd):
-    # pip compiles nothing here, so each module must keep its bytecode when first used.
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    # pip compiles nothing here, so each module must keep its bytecode when first used. A path
+    # to the checkout would hide the installed package.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": ""}
     done = subprocess.run(
         list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True, check=False
     )
