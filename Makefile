@@ -3,25 +3,30 @@ BIN := .venv/bin
 # pip compiles nothing, as few modules are ever used; those must keep their bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-contracts test-programs lint chaos bench artifacts setup install
+.PHONY: run test test-quick test-anvil test-ganache lint chaos bench artifacts setup install
 
 run: setup
 	$(BIN)/brownie run scripts/round.py
 
-# Side by side, with a thread each: torch's threads spin when they must share a core.
+# The linters and Ganache keep about a core busy each. Only the second compiles.
 test: install
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-contracts test-programs
+	$(MAKE) --jobs 2 lint test-ganache
+	$(MAKE) test-anvil
 
-# These folders take about as long as all the others.
-FIRST_LANE := tests/contracts tests/simulation tests/explorer tests/watermark
+# A worker for each core, with a thread each: torch's threads spin when they must share a core.
+# Each holds torch and a chain, and more than four would only wait for the longest file.
+WORKERS ?= logical --maxprocesses 4
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS)
 
-test-contracts: setup
-	$(BIN)/brownie test $(FIRST_LANE)
-	$(BIN)/brownie test tests/contracts/test_committing.py tests/contracts/test_libraries.py \
-		tests/contracts/test_resolving.py --network ganache
+test-quick: setup
+	$(PYTEST) -m "not slow"
 
-test-programs: lint
-	$(BIN)/pytest -p no:pytest-brownie $(addprefix --ignore=,$(FIRST_LANE))
+test-anvil: setup
+	$(PYTEST)
+
+test-ganache: setup
+	OMP_NUM_THREADS=1 $(BIN)/brownie test tests/contracts/test_committing.py \
+		tests/contracts/test_libraries.py tests/contracts/test_resolving.py --network ganache
 
 chaos: setup
 	$(BIN)/python -m tests.deployment.chaos $(or $(FAULTS),200) $(or $(SEED),0)

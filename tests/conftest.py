@@ -4,6 +4,8 @@ import zlib
 import numpy as np
 import pytest
 
+from tests.lanes import pytest_collection_modifyitems, pytest_sessionstart  # noqa: F401
+
 
 @pytest.fixture
 def rng(request):

@@ -163,6 +163,7 @@ def test_a_bad_budget_names_the_cause(cause, leakage):
         train(linear, leakage=leakage)
 
 
+@pytest.mark.slow
 def test_without_noise_every_attack_succeeds_and_with_it_none_does(tmp_path):
     given = ["leakage", "attack", "--json", "--out", tmp_path, *settings(clients=6)]
     bare = json.loads(command(*given, "--examples", 2)[1])
@@ -182,6 +183,7 @@ def test_without_noise_every_attack_succeeds_and_with_it_none_does(tmp_path):
     assert 0.2 < gains[0] < 1 < 5 < gains[1]
 
 
+@pytest.mark.slow
 def test_the_comparison_and_the_papers_curves_on_small_data(tmp_path, idx_folder):
     small = settings(data__source=idx_folder, clients=4, model="logistic")
     found = list(json.loads(command("leakage", "compare", *small, "--json")[1]).values())

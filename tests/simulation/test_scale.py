@@ -74,6 +74,7 @@ def two_nodes(folder, monkeypatch):
         cluster.shutdown()
 
 
+@pytest.mark.slow
 def test_on_two_ray_nodes_a_killed_worker_changes_nothing(tmp_path, monkeypatch, idx_folder):
     clients = [blobs(12, seed) for seed in range(1000)]
     given = {"rounds": 3, "train": dying_once, "attack": {"name": "sign-flip", "fraction": 0.1}}
