@@ -165,11 +165,17 @@ def test_settings_and_keys(rng, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["chain.jsonl", "summary.json"])
 def test_run_folders(rng, tmp_path, name):
-    train(lambda: nn.Linear(6, 4), rounds=1, private=True, out=tmp_path)
+    """Under multi-krum, which flags clients and has little code. A summary has no part in the
+    verdicts, so its mutations go without the rule, and start no chain."""
+    train(lambda: nn.Linear(6, 4), rounds=1, private=True, out=tmp_path, rule="multi-krum")
+    kept = History(Ledger.of_folder(tmp_path)).rule_address if name == "chain.jsonl" else None
     header, *entries = map(json.loads, (tmp_path / "chain.jsonl").read_text().splitlines())
-    for entry in entries:  # the contracts' code would take most of the mutations
-        entry["raw"] = "0x" if entry["created"] else entry["raw"]
+    for entry in entries:  # the other contracts' code would take most of the mutations
+        entry["raw"] = entry["raw"] if entry["created"] in (None, kept) else "0x"
     (tmp_path / "chain.jsonl").write_text("".join(json.dumps(e) + "\n" for e in (header, *entries)))
-    survives_as_file(
-        rng, tmp_path / name, lambda _: audit(History(Ledger.of_folder(tmp_path)), tmp_path), 120
-    )
+
+    def read(_):
+        return audit(History(Ledger.of_folder(tmp_path)), tmp_path)
+
+    assert read(tmp_path).verdicts == (1 if kept else 0)
+    survives_as_file(rng, tmp_path / name, read, 120)
