@@ -4,7 +4,11 @@ import zlib
 import numpy as np
 import pytest
 
-from tests.lanes import pytest_collection_modifyitems, pytest_sessionstart  # noqa: F401
+from tests.lanes import (  # noqa: F401
+    pytest_collection_modifyitems,
+    pytest_configure,
+    pytest_sessionstart,
+)
 
 
 @pytest.fixture

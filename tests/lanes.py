@@ -39,6 +39,18 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: (rank(item), item.path not in long_files))
 
 
+@pytest.hookimpl(tryfirst=True)  # before brownie's plugin notes which contracts there are
+def pytest_configure(config):
+    """Brownie deletes unused libraries from its build at the first load after it has compiled. Do
+    that here, or the workers would race to, and the run would fail as their builds differ."""
+    if config.getoption("numprocesses") and "brownie_hooks" in sys.modules:
+        from brownie.project import get_loaded_projects
+
+        for project in get_loaded_projects():
+            project.close()
+            project.load()
+
+
 def pytest_sessionstart(session):
     """Brownie adds each worker's number to the free port that brownie_hooks.py found, and would
     attach to whatever listens there. So find a free one again."""
