@@ -122,6 +122,11 @@ class Cheat(Client):
         )
         return self.tamper(upload, seeds)
 
+    def resend(self, status):
+        """Even an upload of another round, which an honest client would keep back."""
+        self._deliver(status.seating, self.upload)
+        return self.upload
+
     def _deliver(self, seating, upload):
         fund(self.contract.node, self.identity.address)
         self.contract.record(self.identity, upload.round, [upload])
