@@ -4,6 +4,12 @@ import zlib
 import numpy as np
 import pytest
 
+from tests.lanes import (  # noqa: F401
+    pytest_collection_modifyitems,
+    pytest_configure,
+    pytest_sessionstart,
+)
+
 
 @pytest.fixture
 def rng(request):
