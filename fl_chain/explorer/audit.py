@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -19,7 +19,12 @@ from fl_chain.explorer.history import History, Round
 from fl_chain.explorer.ledger import Signed, Transaction
 from fl_chain.explorer.round_audit import RoundAudit
 from fl_chain.explorer.rule_check import rule_check
-from fl_chain.explorer.verdict_audit import rejection_mismatches, verdict_block, verdict_mismatches
+from fl_chain.explorer.verdict_audit import (
+    rejection_mismatches,
+    silent_filters,
+    verdict_block,
+    verdict_mismatches,
+)
 from fl_chain.runs import MODEL, SUMMARY, read_summary
 
 _ALWAYS_UNCHECKED = [
@@ -136,6 +141,8 @@ def _audit_round(report: Report, past: Round) -> int:
 def _audit_verdicts(report: Report, history: History) -> None:
     """Runs the deployed rule on every round that has a verdict."""
     due = {}
+    with suppress(InputError):  # a malformed transaction is reported as forged
+        report.mismatches += silent_filters(history.ledger)
     for past in history.rounds.values():
         with _reading(report, past):
             if past.is_measured and (block := verdict_block(past)) is not None:

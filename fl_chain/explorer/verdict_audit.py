@@ -3,23 +3,37 @@
 from collections.abc import Iterator
 
 from fl_chain.explorer.history import Round
+from fl_chain.explorer.ledger import Ledger
 from fl_chain.protocol.weighing import Judge, weigh
+
+_RESULTS = ("FilterPaused", "WeightsFixed", "RoundAborted")
 
 
 def verdict_block(past: Round) -> int | None:
     """The block in which a round's filter ran to its end, or should have. None for a round that
     is still under way, or that ended before the filter or at its deadline.
 
-    Any weights or flags count, and so does any abort of a measured round before its deadline: only
-    the filter can cause that. So deleting events cannot turn a verdict into none.
+    Any weights or flags count, and so does an abort by a call of the filter. A call may go through
+    another contract, so any abort of a measured round before its deadline counts too.
     """
     if given := past.find("WeightsFixed", "ClientFlagged", "FilteringWeakened", "ModelCommitted"):
         return given[0].transaction.block
     seals, aborts = past.find("RoundSealed"), past.find("RoundAborted")
+    if aborts and aborts[0].transaction.function == "filter":
+        return aborts[0].transaction.block
     if not aborts or not past.is_measured:
         return None
     deadline = seals[0].transaction.timestamp + past.seating.deadlines.resolve
     return aborts[0].transaction.block if aborts[0].transaction.timestamp <= deadline else None
+
+
+def silent_filters(ledger: Ledger) -> Iterator[str]:
+    """A call of the filter that succeeds pauses, fixes weights or aborts. One that shows none of
+    these has lost its events, and with them a verdict."""
+    for sent in ledger.transactions:
+        has_result = any(log.name in _RESULTS for log in sent.logs)
+        if sent.succeeded and not has_result and sent.contract and sent.function == "filter":
+            yield f"the transaction {sent.hash} ran the filter, but its events give no verdict"
 
 
 def rejection_mismatches(past: Round) -> Iterator[str]:

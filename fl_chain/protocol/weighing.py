@@ -93,10 +93,10 @@ def weigh(
         return Weighing(rejected, flags, failure="too few clients have weight to hide one another")
     integers, capped = floored
     weights = Weights(tuple(integers), verdict.step, capped)
-    return Weighing(rejected, flags, weights, _filtering(len(accepted), hostile))
+    return Weighing(rejected, flags, weights, filtering_of(len(accepted), hostile))
 
 
-def _filtering(accepted: int, hostile: int) -> Filtering:
+def filtering_of(accepted: int, hostile: int) -> Filtering:
     """Below 2f + 4 clients, the crowd floor may keep hostile weight in."""
     if hostile == 0:
         return "off"

@@ -3,7 +3,7 @@
 import brownie
 import pytest
 
-from fl_chain.protocol.rules import filtering
+from fl_chain.protocol.weighing import filtering_of
 from tests import plain
 from tests.contracts.table import (
     ABORTED,
@@ -194,4 +194,4 @@ def test_a_clients_record_counts_its_flags_and_rejections(table):
 def test_a_round_reports_when_filtering_is_weak(rng, clients, f, reported):
     events = Table(rng, brownie.Spectral, clients=clients, f=f).play_to(OPENING).events
     assert [e["filtering"] for e in events if e.name == "FilteringWeakened"] == reported
-    assert [filtering(clients, f)] == (reported or ["full"])
+    assert [filtering_of(clients, f)] == (reported or ["full"])

@@ -329,15 +329,6 @@ def test_rewording_the_filters_abort_does_not_hide_its_rejections(aborted, reaso
     assert chain_report(aborted).mismatches == [cause]
 
 
-# The audit finds a verdict by a round's events alone, though the signed call of `filter` is there.
-unnoticed = pytest.mark.xfail(
-    reason="the audit does not compare calls of filter with their events",
-    raises=AssertionError,
-    strict=True,
-)
-
-
-@unnoticed
 @pytest.mark.parametrize(
     ("number", "events"),
     [
@@ -352,7 +343,6 @@ def test_deleting_a_verdict_and_every_event_that_implies_it_fails(aborted, numbe
     assert not chain_report(aborted).passed
 
 
-@unnoticed
 def test_a_verdict_that_is_passed_off_as_an_abort_after_the_deadline_fails(aborted):
     """No signature covers a run folder's time stamps."""
     with editing(aborted) as entries:
