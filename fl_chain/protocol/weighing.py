@@ -113,7 +113,7 @@ def weigh(
         return Weighing(rejected, flags, failure="too few clients have weight to hide one another")
     integers, capped = floored
     weights = Weights(tuple(integers), verdict.step, capped)
-    filtering = _filtering(len(accepted), hostile)
+    filtering = filtering_of(len(accepted), hostile)
     return Weighing(rejected, flags, weights, filtering, memory={**memory, **verdict.memory})
 
 
@@ -127,7 +127,7 @@ def _check(verdict: Verdict, accepted: int) -> None:
         raise Refusal("the rule's verdict breaks the limits that IRule sets")
 
 
-def _filtering(accepted: int, hostile: int) -> Filtering:
+def filtering_of(accepted: int, hostile: int) -> Filtering:
     """Below 2f + 4 clients, the crowd floor may keep hostile weight in."""
     if hostile == 0:
         return "off"
