@@ -21,6 +21,10 @@ class Refusal(FlChainError):
     """A party would not, or could not, do what another asked; or its answer was invalid."""
 
 
+class FinalRefusal(Refusal):
+    """An edge will never take this upload from this sender, so to send it again is of no use."""
+
+
 class ChainError(FlChainError):
     """The RPC node failed or refused a request."""
 

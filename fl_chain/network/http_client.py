@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -12,10 +11,11 @@ from typing import Any, Self, cast
 
 import aiohttp
 
-from fl_chain.errors import Refusal
+from fl_chain.errors import FinalRefusal, Refusal
 from fl_chain.files import FileBlob
 from fl_chain.network import wire
 from fl_chain.network.authentication import sign_request
+from fl_chain.network.delays import Delays
 from fl_chain.network.loop import BackgroundLoop
 from fl_chain.network.transfers import emptied
 from fl_chain.node.transport import Answer, Request
@@ -25,9 +25,9 @@ from fl_chain.sharing.blobs import PIECE_BYTES, Blob, Tail, pieces
 from fl_chain.sharing.prg import digest
 
 _SILENT_SECONDS = 60
-# An edge that failed, or took longer than this, is asked last for a while.
-_SLOW_SECONDS, _SLOW_FOR = 1, 300
 _FRUITLESS_TRIES = 3
+# An exchange may take a few times its own bytes, and some more for what broken connections swallow.
+_EFFORT_TIMES, _SPARE_EFFORT_BYTES = 4, 8 * PIECE_BYTES
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,14 @@ def _pin(certificate: bytes | None) -> aiohttp.Fingerprint | bool:
 class HttpClient:
     """A party's HTTP connections to the edges, shared by all of its threads.
 
-    For each edge, `sessions` has the current session, and `delays` how long the last request took
-    and until when that counts.
+    For each edge, `sessions` has the current session, and `delays` how slow it has lately been.
     """
 
     def __init__(self) -> None:
         self._loop = BackgroundLoop()
         self._http = self._loop.run(self._open())
         self.sessions: dict[Address, bytes] = {}
-        self.delays: dict[Address, tuple[float, float]] = {}
+        self.delays = Delays()
 
     def close(self) -> None:
         self._loop.run(self._http.close())
@@ -124,7 +123,7 @@ class HttpTransport:
 
     def send(self, edge: int, request: Request[Answer]) -> Answer:
         assert self.seating is not None
-        account, start = self.seating.edges[edge].account, time.monotonic()
+        account = self.seating.edges[edge].account
         if (endpoint := self.endpoints.get(account)) is None:
             raise Refusal("the federation's file has no address for it: get the current file")
         audience = domain_separator(self.seating.chain_id, self.seating.contract) + account
@@ -132,19 +131,14 @@ class HttpTransport:
         exchange = _Exchange(
             self, endpoint, account, audience, limit, *wire.encode_request(request)
         )
-        try:
+        with self.http_client.delays.timing(account):
             data = self.http_client.run(exchange.complete(), self.seconds(self.seating))
-        finally:
-            self.http_client.delays[account] = (time.monotonic() - start, start + _SLOW_FOR)
         return cast(Answer, wire.decode_answer(request, data))
 
     def quickest_first(self, edges: Iterable[int]) -> list[int]:
-        def delay(edge: int) -> float:
-            assert self.seating is not None
-            seconds, until = self.http_client.delays.get(self.seating.edges[edge].account, (0, 0))
-            return seconds // _SLOW_SECONDS if time.monotonic() < until else 0
-
-        return sorted(edges, key=delay)
+        assert self.seating is not None
+        keys, delays = self.seating.edges, self.http_client.delays
+        return sorted(edges, key=lambda edge: delays.of(keys[edge].account))
 
     def clear_spool(self) -> None:
         emptied(self.spool)
@@ -152,7 +146,11 @@ class HttpTransport:
 
 @dataclass
 class _Exchange:
-    """One request and its answer. It reconnects for as long as the attempts make progress."""
+    """One request and its answer. It reconnects for as long as the attempts make progress.
+
+    An edge could claim a byte of progress for each whole payload, so `effort`, the bytes sent, has
+    a limit too. The next exchange goes on from where this one stopped.
+    """
 
     transport: HttpTransport
     endpoint: Endpoint
@@ -163,9 +161,10 @@ class _Exchange:
     head: bytes
     payload: Blob
     progress: int = 0
+    effort: int = 0
 
     async def complete(self) -> Blob:
-        fruitless = 0
+        fruitless, size = 0, len(self.head) + len(self.payload) + self.limit
         while True:
             before = self.progress
             try:
@@ -179,6 +178,10 @@ class _Exchange:
             fruitless = 0 if self.progress > before else fruitless + 1
             if fruitless == _FRUITLESS_TRIES:
                 raise failure
+            if self.effort > _EFFORT_TIMES * size + _SPARE_EFFORT_BYTES:
+                raise Refusal(
+                    "it keeps too little of what it is sent, or its line breaks too often"
+                )
 
     async def _attempt(self) -> Blob | None:
         """Sends the request, and then any payload that the edge asks for. None means to try
@@ -220,15 +223,22 @@ class _Exchange:
             ),
             "Content-Length": str(len(body)),
         }
-        data = _stream(body) if len(body) > PIECE_BYTES else bytes(body[:])
+        self.effort += max(min(len(body), PIECE_BYTES), wire.SMALL_BYTES)
+        data = self._stream(body) if len(body) > PIECE_BYTES else bytes(body[:])
         async with http_client.call(
             self.endpoint, "POST", path, data=data, headers=headers
         ) as response:
             if response.status == 401:
                 http_client.sessions.pop(self.edge, None)
             elif response.status >= 300 and response.status not in (408, 409):
-                raise Refusal(_plain((await _small(response)).decode(errors="replace")))
+                kind = FinalRefusal if wire.FINAL_HEADER in response.headers else Refusal
+                raise kind(_plain((await _small(response)).decode(errors="replace")))
             yield response
+
+    async def _stream(self, blob: Blob) -> AsyncIterator[bytes | memoryview]:
+        for place, piece in enumerate(pieces(blob)):
+            self.effort += len(piece) if place else 0  # the call has counted the first
+            yield piece
 
     async def _download(self, response: aiohttp.ClientResponse, partial: Path, held: int) -> Blob:
         length = response.content_length
@@ -242,11 +252,6 @@ class _Exchange:
         whole = FileBlob(partial)
         partial.unlink()
         return whole
-
-
-async def _stream(blob: Blob) -> AsyncIterator[bytes | memoryview]:
-    for piece in pieces(blob):
-        yield piece
 
 
 async def _small(response: aiohttp.ClientResponse) -> bytes:

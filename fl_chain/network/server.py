@@ -4,7 +4,6 @@ import asyncio
 import logging
 import ssl
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,16 +12,17 @@ from typing import Any, Protocol
 
 from aiohttp import web
 
-from fl_chain.errors import ChainError, Refusal, SetupError
+from fl_chain.errors import ChainError, FinalRefusal, Refusal, SetupError
 from fl_chain.files import FileBlob
 from fl_chain.network import wire
 from fl_chain.network.authentication import SCHEME, Authenticator, Credentials, Unauthenticated
+from fl_chain.network.limits import CallerLimits
 from fl_chain.network.loop import BackgroundLoop
 from fl_chain.network.transfers import Transfers
 from fl_chain.node import transport as requests
 from fl_chain.node.handler import RequestHandler
 from fl_chain.protocol.identity import domain_separator
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.parameters import MAX_CLIENTS, Address
 from fl_chain.sharing.blobs import Blob, Tail, pieces
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 IDLE_SECONDS = 30
 # Connections with no authenticated request under way. Beyond this many, the oldest are closed.
 _IDLE_CONNECTIONS = 400
-_AT_ONCE_FROM_A_CLIENT, _AT_ONCE_FROM_AN_EDGE = 4, 32
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -48,8 +47,8 @@ class Monitor(Protocol):
 
 
 class EdgeServer:
-    """Serves an edge's `RequestHandler` over HTTP. It authenticates callers, limits how many
-    requests each has under way, and gathers large payloads in the folder `spool`."""
+    """Serves an edge's `RequestHandler` over HTTP. It authenticates callers, limits what
+    each may ask of it, and gathers large payloads in the folder `spool`."""
 
     def __init__(self, handler: RequestHandler, monitor: Monitor, spool: Path) -> None:
         self._handler, self._state = handler, handler.state
@@ -58,9 +57,10 @@ class EdgeServer:
         audience = domain_separator(seating.chain_id, seating.contract) + account
         self._authenticator = Authenticator(audience, self._state.is_member)
         # A client's request waits on peers, whose own clients wait on this edge: one pool for
-        # both could fill up with requests that wait for each other.
-        self._for_clients, self._for_others = ThreadPoolExecutor(16), ThreadPoolExecutor(8)
-        self._under_way = Counter[Address]()
+        # both could fill up with requests that wait for each other. Each client of a round
+        # can have a thread, so those that wait on a stalling peer hold up no other.
+        self._for_clients, self._for_others = ThreadPoolExecutor(MAX_CLIENTS), ThreadPoolExecutor(8)
+        self._limits = CallerLimits(self._state)
         self._idle_since: dict[object, float] = {}
         self._busy: set[object] = set()
 
@@ -156,6 +156,8 @@ class EdgeServer:
                 response.headers["WWW-Authenticate"] = SCHEME
             except Refusal as refusal:
                 response = _refusal(403, refusal)
+                if isinstance(refusal, FinalRefusal):
+                    response.headers[wire.FINAL_HEADER] = "true"
             except (TimeoutError, ConnectionError, web.RequestPayloadError):
                 response = _refusal(408, "the request stopped short")
             except ChainError:
@@ -175,19 +177,13 @@ class EdgeServer:
     @contextmanager
     def _counted(self, request: web.Request, caller: Address) -> Iterator[None]:
         """Counts a request against its caller's limit, and keeps its connection from the sweep."""
-        is_edge = self._state.status.seating.edge_of(caller) is not None
-        if self._under_way[caller] >= (
-            _AT_ONCE_FROM_AN_EDGE if is_edge else _AT_ONCE_FROM_A_CLIENT
-        ):
-            raise web.HTTPTooManyRequests(text="the caller has too many requests under way")
-        self._under_way[caller] += 1
-        self._busy.add(connection := request.protocol)
-        self._idle_since.pop(connection, None)
-        try:
-            yield
-        finally:
-            self._under_way -= Counter([caller])
-            self._busy.discard(connection)
+        with self._limits.under_way(caller):
+            self._busy.add(connection := request.protocol)
+            self._idle_since.pop(connection, None)
+            try:
+                yield
+            finally:
+                self._busy.discard(connection)
 
     async def _answer(self, request: web.Request, credentials: Credentials) -> web.StreamResponse:
         """Answers a request, or replies 202 with a transfer's ticket if its payload is to come."""
@@ -198,10 +194,15 @@ class EdgeServer:
         credentials.check(body)
         message = wire.decode_request(name, body)
         pool = self._for_clients if isinstance(message, requests.Submit) else self._for_others
-        run = asyncio.get_running_loop().run_in_executor
+
+        async def run(threads: ThreadPoolExecutor, work: Callable[..., Any]) -> Any:
+            async with self._limits.thread(caller):
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(threads, work, caller, message)
 
         _, head, payload = wire.encode_request(message)
-        size = await run(self._for_others, self._handler.expected_bytes, caller, message)
+        count_sent = self._limits.admit(caller, message, head)
+        size = await run(self._for_others, self._handler.expected_bytes)
         if size and not len(payload):
             self._transfers.turn_to(self._state.status.round)
             slot = message.upload.seat if hasattr(message, "upload") else -1
@@ -211,8 +212,8 @@ class EdgeServer:
                 return web.json_response(state, status=202)
             message = wire.with_payload(message, FileBlob(transfer.path))
             self._transfers.drop(caller, transfer)
-        answer = await run(pool, self._handler.handle, caller, message)
-        return await _send(request, wire.encode_answer(message, answer))
+        answer = await run(pool, self._handler.handle)
+        return await _send(request, wire.encode_answer(message, answer), count_sent)
 
     async def _receive(self, request: web.Request, credentials: Credentials) -> web.StreamResponse:
         """Appends the request's body to a transfer, from the byte at which that stopped."""
@@ -255,17 +256,25 @@ def _start(request: web.Request) -> int:
     return int(text)
 
 
-async def _send(request: web.Request, parts: list[Blob]) -> web.StreamResponse:
-    """Streams an answer, without the bytes that the caller says it has already."""
+async def _send(
+    request: web.Request, parts: list[Blob], count_sent: Callable[[float], None]
+) -> web.StreamResponse:
+    """Streams an answer, without the bytes that the caller says it has already. It tells
+    `count_sent` of each fraction of the whole; a short answer counts in full."""
     skipped, rest = _start(request), []
     for part in parts:
         rest.append(Tail(part, min(skipped, len(part))))
         skipped = max(skipped - len(part), 0)
     response = web.StreamResponse()
     response.content_length = sum(map(len, rest))
+    whole = sum(map(len, parts))
+    if is_short := whole <= wire.SMALL_BYTES:
+        count_sent(1)
     await response.prepare(request)
     try:
         for piece in (piece for part in rest for piece in pieces(part)):
+            if not is_short:
+                count_sent(len(piece) / whole)
             await asyncio.wait_for(response.write(piece), IDLE_SECONDS)
     except (TimeoutError, ConnectionError):
         if request.transport:

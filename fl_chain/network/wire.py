@@ -23,6 +23,8 @@ KINDS: dict[str, Any] = {
     "get-share-of-sum": requests.GetShareOfSum,
 }
 SMALL_BYTES = 2**16
+# An answer with this header is a `FinalRefusal`.
+FINAL_HEADER = "Fl-Chain-Final"
 _NAMES = {kind: name for name, kind in KINDS.items()}
 _HASH_BYTES = 32
 _JSON = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")

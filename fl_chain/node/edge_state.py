@@ -59,13 +59,17 @@ class EdgeState:
 
     def inbox_of(self, number: int) -> Inbox:
         """Raises `Refusal` unless this is the current round, and this edge can work in it."""
-        if self.inbox is None or self.inbox.invitation.round < number:
+        if self.is_behind(number):
             self.refresh()
         if (inbox := self.inbox) is not None and inbox.invitation.round == number:
             return inbox
         if number == self.status.round and self.status.phase.running:
             raise Refusal(f"this edge lacks the model of round {number}, or has no part in it")
         raise Refusal(f"round {number} is not the current round")
+
+    def is_behind(self, number: int) -> bool:
+        """Whether it must read the chain before it can work in this round."""
+        return (inbox := self.inbox) is None or inbox.invitation.round < number
 
     def is_member(self, account: Address) -> bool:
         """Whether an account may call. Asks nothing of the chain, so a stranger costs little."""

@@ -38,7 +38,7 @@ class RequestHandler:
                 return self._expected_model_bytes(caller, model_hash)
             case _:
                 return 0
-        return 0 if inbox.check_head(upload) else 8 * inbox.dimension
+        return 0 if inbox.check_head(upload, caller) else 8 * inbox.dimension
 
     def _answer(self, caller: Address, request: Request[Answer]) -> object:
         match request:
@@ -48,10 +48,11 @@ class RequestHandler:
                 return self._put_model(caller, model_hash, data)
             case requests.Submit(upload):
                 inbox = self._inbox_for_client(caller, upload)
-                receipts = self._accept(inbox, upload)
+                receipts = self._accept(inbox, caller, upload)
                 return receipts + inbox.relay(upload.seat, inbox.seating.thresholds.faulty)
             case requests.Relay(upload):
-                return self._accept(self._inbox_for_edge(caller, request, upload.round), upload)
+                inbox = self._inbox_for_edge(caller, request, upload.round)
+                return self._accept(inbox, caller, upload)
             case requests.Offer(number, offered):
                 return offered.keys() - set(self._inbox_for_edge(caller, request, number).held)
             case requests.GetUpload(number, seat):
@@ -83,9 +84,9 @@ class RequestHandler:
             raise Refusal("the chain has not committed that model")
         return 0 if state.stored_model(model_hash) else state.contract.model_bytes()
 
-    def _accept(self, inbox: Inbox, upload: Upload) -> list[Receipt]:
+    def _accept(self, inbox: Inbox, sender: Address, upload: Upload) -> list[Receipt]:
         """Past the deadline it gives no receipt, as it can no longer keep that promise."""
-        inbox.accept(upload)
+        inbox.accept(upload, sender)
         on_time = self.state.status.now <= inbox.invitation.upload_by
         return [inbox.receipt(upload)] if on_time else []
 

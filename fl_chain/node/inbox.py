@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from fl_chain.errors import Refusal
+from fl_chain.errors import FinalRefusal, Refusal
+from fl_chain.node.relays import Relays
 from fl_chain.node.scheduler import Scheduler
 from fl_chain.node.storage import Store
-from fl_chain.node.transport import GetSeeds, GetUpload, Offer, Relay, Transport
+from fl_chain.node.transport import GetSeeds, GetUpload, Offer, Transport
 from fl_chain.protocol.identity import Identity, receipt_digest
 from fl_chain.protocol.messages import Receipt, Upload
 from fl_chain.protocol.parameters import Address, Seat
@@ -54,6 +55,9 @@ class Inbox:
         self._offered: dict[int, set[Seat]] = {
             peer: set() for peer in range(len(self.seating.edges)) if peer != edge
         }
+        self._relays = Relays(transport, self.seating)
+        # Why it refused what a sender sent for a seat. It verifies no more of theirs for that seat.
+        self._unsound: dict[tuple[Address | None, Seat], str] = {}
         for key in store.list_keys():
             # What a restart left. Another branch's uploads, and damaged ones, do not verify.
             with suppress(Refusal):
@@ -61,22 +65,31 @@ class Inbox:
                     upload = store.get(key)
                     self.held[upload.seat] = self._receive(upload)
 
-    def check_head(self, upload: Upload) -> bool:
+    def check_head(self, upload: Upload, sender: Address | None = None) -> bool:
         """Makes every check that needs no vector. True if it holds this very upload already."""
         if held := self.held.get(upload.seat):
             if held.verified.upload.head() != upload.head():
-                raise Refusal(
+                raise FinalRefusal(
                     f"the client in seat {upload.seat} already sent another upload this round"
                 )
             return True
         verify_head(self.invitation, upload, self.dimension)
+        if reason := self._unsound.get((sender, upload.seat)):
+            raise FinalRefusal(f"the sender's first upload for this seat was unsound: {reason}")
         return False
 
-    def accept(self, upload: Upload) -> None:
-        """Keeps a client's first sound upload, and refuses any other."""
+    def accept(self, upload: Upload, sender: Address | None = None) -> None:
+        """Keeps a client's first sound upload, and refuses any other. A fault in the head is not
+        final, as this edge may be on another branch of the chain than the sender."""
         with self._locks[upload.seat % len(self._locks)]:
-            if upload.seat not in self.held or not self.check_head(upload):
-                self._keep(self._receive(upload))
+            if self.check_head(upload, sender):
+                return
+            try:
+                held = self._receive(upload)
+            except Refusal as fault:
+                self._unsound[sender, upload.seat] = str(fault)
+                raise FinalRefusal(str(fault)) from None
+            self._keep(held)
 
     def receipt(self, upload: Upload) -> Receipt:
         signed = receipt_digest(self.seating, upload.round, upload.seat, upload.manifest_hash)
@@ -104,12 +117,12 @@ class Inbox:
         for peer in self._peers():
             if len(receipts) >= receipts_wanted:
                 break
-            receipts += self._relay_to(peer, seat)[:1]
+            receipts += self._relay_to(peer, seat)
         return receipts
 
     def spread(self, scheduler: Scheduler) -> bool:
         """Offers each peer the uploads that it may lack, as receipts promise. True if any moved."""
-        behind = [peer for peer, offered in self._offered.items() if set(self.held) - offered]
+        behind = [peer for peer in self._offered if self._due(peer)]
         moved = [scheduler.exchange(("spread", p), partial(self._spread_to, p)) for p in behind]
         return any(moved)
 
@@ -141,9 +154,12 @@ class Inbox:
         """The order to ask peers in: from the next edge on, so that no one is always first."""
         return self._transport.quickest_first(sorted(self._offered, key=lambda p: p < self.edge))
 
+    def _due(self, peer: int) -> set[Seat]:
+        return self._relays.due(peer, set(self.held) - self._offered[peer])
+
     def _spread_to(self, peer: int) -> bool:
         offered = self._offered[peer]
-        news = {seat: self.upload(seat).manifest_hash for seat in set(self.held) - offered}
+        news = {seat: self.upload(seat).manifest_hash for seat in self._due(peer)}
         try:
             wanted = self._transport.send(peer, Offer(self.invitation.round, news))
         except Refusal:
@@ -154,10 +170,7 @@ class Inbox:
         return bool(news.keys() & wanted & offered)
 
     def _relay_to(self, peer: int, seat: Seat) -> list[Receipt]:
-        try:
-            receipts = self._transport.send(peer, Relay(self.upload(seat)))
-        except Refusal as refusal:
-            logger.debug("edge %d did not take seat %d: %s", peer, seat, refusal)
+        if (receipts := self._relays.send(peer, self.upload(seat))) is None:
             return []
         self._offered[peer].add(seat)
         return receipts
