@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fl_chain.chain.abi import SHIPPED, Artifact, Struct
 from fl_chain.chain.deployed import Deployed, NoContract, create
+from fl_chain.chain.finality import Finality
 from fl_chain.chain.node import Node, address_from, to_hex
 from fl_chain.chain.roster import Membership, RosterContract
 from fl_chain.chain.round_log import RoundLog
@@ -80,11 +81,13 @@ class FederationContract(Deployed):
                 return Status.decode(struct, seating)
         raise ChainError("the chain changed while a round's seating was read")
 
-    def confirmed(self, status: Status, confirmations: int) -> Status | None:
-        """The status `confirmations` blocks before this one; None if that precedes the
+    def confirmed(self, status: Status, finality: Finality) -> Status | None:
+        """The status at the last final block, up to this one's; None if that precedes the
         deployment."""
+        if finality.is_immediate:
+            return status
         try:
-            return self.status(max(status.block - confirmations, 0)) if confirmations else status
+            return self.status(finality.last_block(self.node, status.block))
         except NoContract:
             return None
 

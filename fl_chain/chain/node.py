@@ -26,11 +26,11 @@ class RpcError(ChainError):
 
     def __init__(self, method: str, error: dict[str, Any]) -> None:
         super().__init__(f"the node refused {method}: {error.get('message')}")
-        data = error.get("data")
+        self.code, data = error.get("code"), error.get("data")
         data = data.get("result", data.get("data")) if isinstance(data, dict) else data
         has_data = bool(re.fullmatch("0x([0-9a-fA-F]{2})*", str(data)))
         self.data = from_hex(str(data)) if has_data else b""
-        self.reverted = has_data or error.get("code") == _EXECUTION_REVERTED
+        self.reverted = has_data or self.code == _EXECUTION_REVERTED
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from fl_chain.node.edge import Edge
 logger = logging.getLogger(__name__)
 
 _LONGEST_QUIET_SECONDS = 60
+# On a chain younger than this, the final block may stay the first one though blocks are added.
+_YOUNG_CHAIN_BLOCKS = 128
 
 
 class ChainDriver:
@@ -19,6 +21,8 @@ class ChainDriver:
     def __init__(self, edge: Edge) -> None:
         self._edge = edge
         self._block, self._block_seen_at = -1, 0.0
+        # The last block that it forced, and the final block before that one.
+        self._forced = (-1, -1)
 
     def open_round(self) -> bool:
         """Opens the next round, once the last one's end is confirmed."""
@@ -44,15 +48,31 @@ class ChainDriver:
         if status.block != self._block:
             self._block, self._block_seen_at = status.block, now
         quiet = now - self._block_seen_at
-        if quiet < min(status.seating.deadlines.relay / 4, _LONGEST_QUIET_SECONDS):
+        in_a_run = self._is_in_a_run(status)
+        if not in_a_run and quiet < min(status.seating.deadlines.relay / 4, _LONGEST_QUIET_SECONDS):
             return False
         overdue = any(0 <= deadline - status.now < quiet - 1 for deadline in status.deadlines)
         if not overdue and not edge.awaiting_blocks and self._is_settled(status):
+            self._forced = (-1, -1)
             return False
-        if not edge.has_turn(status, ("force block", status.block)):
+        if not in_a_run and not edge.has_turn(status, ("force block", status.block)):
             return False
-        edge.contract.node.send(edge.identity, edge.identity.address, b"")
+        final = self._final_block(status)
+        sent = edge.contract.node.send(edge.identity, edge.identity.address, b"")
+        self._forced = int(sent.receipt["blockNumber"], 16), final
         return True
+
+    def _is_in_a_run(self, status: Status) -> bool:
+        """Whether the latest block is one that it forced, and that brought finality nearer. Then
+        the next may follow at once: to wait before each of 64 blocks would outlast the deadline."""
+        forced, final_before = self._forced
+        if status.block != forced:
+            return False
+        final = self._final_block(status)
+        return final > final_before or (final == 0 and forced < _YOUNG_CHAIN_BLOCKS)
+
+    def _final_block(self, status: Status) -> int:
+        return self._edge.finality.last_block(self._edge.contract.node, status.block)
 
     def _is_settled(self, status: Status) -> bool:
         """Whether the round's start, or its end, is confirmed."""

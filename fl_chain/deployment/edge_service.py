@@ -42,9 +42,8 @@ def run_edge(party: Party, listening: Listening, state: Path | None) -> None:
         # Long enough to try a second peer within the relay time.
         party.transport(folder / "downloads", lambda seating: seating.deadlines.relay / 3) as link,
     ):
-        confirmations = party.file.settings().confirmations
         storage = Storage.on_disk(folder)
-        edge = Edge(party.identity, party.contract, link, storage, confirmations, scheduler)
+        edge = Edge(party.identity, party.contract, link, storage, party.finality, scheduler)
         monitor = EdgeMonitor(edge.state, party.node, folder, scheduler.wake)
         driver, seen = ChainDriver(edge), (-1, Phase.IDLE)
         with EdgeServer(edge.handler, monitor, folder / "parcels").listening(host, port, context):
@@ -58,6 +57,7 @@ def run_edge(party: Party, listening: Listening, state: Path | None) -> None:
                 scheduler.wake.clear()
                 try:
                     party.reread()
+                    edge.finality = party.finality
                     busy = edge.step() or driver.open_round() or driver.force_block()
                     if (edge.state.status.round, edge.state.status.phase) != seen:
                         if edge.state.status.round != seen[0]:

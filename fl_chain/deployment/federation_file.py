@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from eth_utils.address import to_checksum_address
 
+from fl_chain.chain.finality import Confirmations
 from fl_chain.chain.roster import Membership
 from fl_chain.config import loading
 from fl_chain.config.validation import validated
@@ -89,6 +90,12 @@ class FederationFile:
     @property
     def thresholds(self) -> Thresholds:
         return self.settings().thresholds
+
+    @cached_property
+    def confirmations(self) -> Confirmations | None:
+        """What the file sets; None if it leaves each party to work that out from the chain."""
+        settings = self.settings()
+        return settings.confirmations if "confirmations" in settings.model_fields_set else None
 
     @property
     def deadlines(self) -> Deadlines:

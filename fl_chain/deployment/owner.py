@@ -45,6 +45,7 @@ def deploy(owner: Party, artifacts: Path = SHIPPED) -> str:
     file = _parsed(file.path, document)
     owner.check_chain()
     owner.refuse_public_keys()
+    owner.check_finality()
     write_draft(file.path, b"")  # better to find now that the file cannot be written
 
     membership = _membership(file, {}, 0)
@@ -79,6 +80,7 @@ def amend(
     for difference in owner.differences():
         if difference.key in _CHARTERED:
             raise InputError(f"{difference.text}, and only a new deployment can change it")
+    owner.check_finality()
 
     standings = roster.standings()
     ids = {s.account: ClientId(id_) for id_, s in enumerate(standings) if s.enrolled}

@@ -16,9 +16,11 @@ from filelock import FileLock, Timeout
 
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.deployed import NoContract
+from fl_chain.chain.finality import Confirmations, Finality
 from fl_chain.chain.live import DEFAULT_MAX_FEE, LiveNode
 from fl_chain.chain.state import Status
 from fl_chain.deployment.federation_file import Difference, FederationFile, describe
+from fl_chain.deployment.finality import choose_finality, warn_of_short_deadlines
 from fl_chain.deployment.keys import development_accounts, is_guessable, load_key
 from fl_chain.errors import ChainError, InputError
 from fl_chain.files import write_durably
@@ -83,6 +85,7 @@ class Party(Reader):
     _model_bytes: int = 0
     _endpoints: dict[Address, Endpoint] = field(default_factory=dict)
     _stamp: tuple[int, int] | None = None
+    _finalities: dict[Confirmations | None, Finality] = field(default_factory=dict)
 
     @cached_property
     def identity(self) -> Identity:
@@ -91,6 +94,26 @@ class Party(Reader):
     @property
     def account(self) -> str:
         return to_checksum_address(self.identity.address)
+
+    @property
+    def is_on_local_chain(self) -> bool:
+        """Whether the chain is a development one on this machine."""
+        local = is_loopback(urlsplit(self.node.url).hostname or "")
+        return local and self.node.chain_id in _LOCAL_CHAINS
+
+    @property
+    def finality(self) -> Finality:
+        """When this party takes a block to be final. It follows a replaced file."""
+        if (written := self.file.confirmations) not in self._finalities:
+            chosen = choose_finality(self.file, self.node, local=self.is_on_local_chain)
+            logger.info("a block counts as final %s", chosen)
+            self._finalities[written] = chosen
+        return self._finalities[written]
+
+    def check_finality(self) -> None:
+        """Refuses a file that leaves unknown when blocks are final, and warns of deadlines that are
+        too short to wait for that."""
+        warn_of_short_deadlines(self.file, self.node, self.finality)
 
     def client_id(self) -> ClientId:
         for id_, entry in self.contract.registry.membership().clients.items():
@@ -101,8 +124,7 @@ class Party(Reader):
     def refuse_public_keys(self) -> None:
         """Refuses a well-known key of any member, or a guessable one of its own, unless the chain
         is a local development one."""
-        local = is_loopback(urlsplit(self.node.url).hostname or "")
-        if local and self.node.chain_id in _LOCAL_CHAINS:
+        if self.is_on_local_chain:
             return
         public = {self.identity.address, *self.file.names} & development_accounts()
         if is_guessable(self.identity):
@@ -128,6 +150,7 @@ class Party(Reader):
                         f"{self.file.path} differs from the chain, so get the current one: "
                         + describe(differences)
                     )
+                self.check_finality()
                 return status
             except NoContract:
                 raise

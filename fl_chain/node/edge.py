@@ -4,6 +4,7 @@ import logging
 from collections.abc import Hashable, Iterator
 
 from fl_chain.chain.contract import FederationContract
+from fl_chain.chain.finality import Finality
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, Reverted
 from fl_chain.node.edge_state import EdgeState
@@ -30,8 +31,9 @@ class Edge:
     """One edge, made of its `state`, the `handler` that answers requests, and its own steps.
 
     Call `step` again and again. Each call works from the chain's state alone, so an edge can be
-    restarted at any point. `confirmations` is how many blocks must follow a seal, or weights,
-    before it acts on them; `awaiting_blocks` says that the last call was held up by that.
+    restarted at any point. It acts on a seal, or weights, only once they are final by
+    `confirmations`: a `Finality`, or a count of blocks. `awaiting_blocks` says that the last call
+    was held up by that.
     """
 
     def __init__(
@@ -40,14 +42,15 @@ class Edge:
         contract: FederationContract,
         transport: Transport,
         storage: Storage | None = None,
-        confirmations: int = 0,
+        confirmations: Finality | int = 0,
         scheduler: Scheduler | None = None,
     ) -> None:
         self.identity, self.contract, self.transport = identity, contract, transport
         self.state = EdgeState(identity, contract, transport, storage or Storage())
         self.handler = RequestHandler(self.state)
         self.awaiting_blocks = False
-        self._confirmations, self._scheduler = confirmations, scheduler or SequentialScheduler()
+        self.finality = Finality(confirmations) if isinstance(confirmations, int) else confirmations
+        self._scheduler = scheduler or SequentialScheduler()
         self._checked_for_liars = (0, b"")
 
     def step(self) -> bool:
@@ -73,7 +76,7 @@ class Edge:
 
     def confirmed(self, status: Status) -> Status | None:
         """The status as of the last block that this edge takes to be final."""
-        return self.contract.confirmed(status, self._confirmations)
+        return self.contract.confirmed(status, self.finality)
 
     def has_turn(self, status: Status, task: Hashable) -> bool:
         """Whether to do now a task that any edge may do. They wait in turn, or all would pay."""
