@@ -93,7 +93,7 @@ class _Participant:
         due = status.phase == Phase.RECORDING and invited and status.invitation != self._done
         if not (due or status.finished) or not any(status.model_hash):
             return None
-        confirmed = self._party.contract.confirmed(status, self._settings.confirmations)
+        confirmed = self._party.contract.confirmed(status, self._party.finality)
         if confirmed is None or confirmed.invitation != status.invitation:
             return None
         if status.finished:

@@ -1,8 +1,12 @@
 """A deployment's settings: which of them all parties agree on, and which each sets for itself."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator
+
+from fl_chain.chain.finality import Confirmations
 from fl_chain.config.loading import flatten
 from fl_chain.config.settings import Settings
 from fl_chain.errors import InputError
@@ -12,8 +16,19 @@ _AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
 _LOCAL = ("train.device", "data.", "flower.client", "leakage.", "watermark.")
 
 
+def _confirmations(value: object) -> object:
+    if (text := str(value).strip().lower()) in ("finalized", "finalised"):
+        return "finalized"
+    if not re.fullmatch(r"\+?[0-9]+(\.0+)?", text):
+        raise ValueError('it should be a number of blocks, or "finalized"')
+    return value
+
+
 class DeploymentSettings(Settings):
     """The settings in a federation's file, with a party's own laid over them."""
+
+    # Unset, it is 0 in the chain's JSON, but each party works it out: see `Party.finality`.
+    confirmations: Annotated[Confirmations, BeforeValidator(_confirmations)] = 0  # type: ignore[assignment]
 
     def agreed(self) -> dict[str, Any]:
         """The training settings that the chain holds, so that all parties can check theirs."""
