@@ -27,6 +27,8 @@ KINDS: dict[str, Any] = {
 SMALL_BYTES = 2**16
 # A rule's memory, or a viewing key, which includes one.
 MAX_SECRET_BYTES = 2**24
+# An answer with this header is a `FinalRefusal`.
+FINAL_HEADER = "Fl-Chain-Final"
 _NAMES = {kind: name for name, kind in KINDS.items()}
 _HASH_BYTES = 32
 _JSON = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
