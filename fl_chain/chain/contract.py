@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from fl_chain.chain.abi import SHIPPED, Artifact, Struct, rounds_artifact
+from fl_chain.chain.abi import SHIPPED, Artifact, Event, Struct, rounds_artifact
 from fl_chain.chain.announced_keys import AnnouncedKeys
 from fl_chain.chain.deployed import Deployed, NoContract, create
 from fl_chain.chain.finality import Finality
@@ -101,6 +101,31 @@ class FederationContract(Deployed):
         """Its rule, to be run on this machine."""
         rule = self.registry.rule().address
         return private_judge(self.node.code(rule), rule, self.address)
+
+    @cached_property
+    def lineage(self) -> list["FederationContract"]:
+        """The contracts that this federation has had, from its first to this one."""
+        earlier = self.registry.predecessor() if self.kind.version > 1 else None
+        before = FederationContract(self.node, earlier, self._artifacts).lineage if earlier else []
+        return [*before, self]
+
+    def successor(self) -> Address | None:
+        """The roster that takes over from this federation, once the owner has retired it."""
+        return self.registry.successor() if self.kind.version > 1 else None
+
+    def first_event(self, name: str) -> Event | None:
+        """The earliest event of this name."""
+        topics = [to_hex(self.artifact.topic(name))]
+        log = self.node.first_log(self.address, topics, self.registry.first_block())
+        return self.artifact.decode_log(log) if log else None
+
+    def parts(self) -> dict[str, Address]:
+        """Every contract that the federation runs, by its job."""
+        roster, kind = self.registry, self.kind
+        parts = {"federation": self.address, "roster": roster.address}
+        parts |= {"rule": roster.rule().address, "watermarks": roster.watermarks()}
+        created = ["interpolator", *["weigher"] * (not kind.sealed)] if kind.version > 1 else []
+        return parts | {job: address_from(self._call(job.upper())) for job in created}
 
     def model_bytes(self) -> int:
         return int(self._call("modelBytes"))

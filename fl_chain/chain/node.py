@@ -126,6 +126,16 @@ class Node:
                 first = end + 1
         return [log for log in found if not log.get("removed")]
 
+    def first_log(self, address: Address, topics: list[Any], first: int) -> dict[str, Any] | None:
+        """A contract's earliest such event from block `first` on. It reads no further than that."""
+        head = int(self.request("eth_blockNumber"), 16)
+        while first <= head:
+            last = min(first + self._page - 1, head)
+            if found := self.logs([address], topics, first, last):
+                return found[0]
+            first = last + 1
+        return None
+
     def code(self, account: Address) -> bytes:
         return from_hex(self.request("eth_getCode", to_hex(account), "latest"))
 

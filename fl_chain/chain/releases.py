@@ -53,11 +53,8 @@ def is_released(contract: str, code: bytes) -> bool:
 def is_code_of(artifact: Artifact, code: bytes) -> bool:
     """Whether deployed code is, byte for byte, one that the artifact deploys, but for the values
     that a constructor writes in place of its immutables."""
-    creation = artifact.bytecode
-    for start in _RUNTIME_START.finditer(creation):
-        trailer = _METADATA_HASH.search(creation, start.end())
-        template = creation[start.end() : trailer.end() + _AFTER_HASH] if trailer else b""
-        if template and len(template) == len(code):
+    for template in runtime_codes(artifact):
+        if len(template) == len(code):
             blanked = bytearray(code)
             for offset, opcode in instructions(template):
                 if opcode == PUSH32 and not any(template[offset + 1 : offset + 33]):
@@ -65,3 +62,13 @@ def is_code_of(artifact: Artifact, code: bytes) -> bool:
             if blanked == template:
                 return True
     return False
+
+
+def runtime_codes(artifact: Artifact) -> list[bytes]:
+    """The code that an artifact deploys, then that of each contract that it creates. Their
+    immutables are zero."""
+    creation, codes = artifact.bytecode, []
+    for start in _RUNTIME_START.finditer(creation):
+        trailer = _METADATA_HASH.search(creation, start.end())
+        codes.append(creation[start.end() : trailer.end() + _AFTER_HASH if trailer else None])
+    return codes

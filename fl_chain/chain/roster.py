@@ -96,6 +96,10 @@ def decode_seating(
     )
 
 
+def _unless_zero(text: str) -> Address | None:
+    return address if any(address := address_from(text)) else None
+
+
 def _thresholds(charter: Struct, terms: Struct, edges: int, clients: int) -> Thresholds:
     return Thresholds(clients, terms["hostile"], edges, charter["colluding"], charter["faulty"])
 
@@ -192,6 +196,36 @@ class RosterContract(Deployed):
         return Membership(
             thresholds, _deadlines(terms), edges, clients, terms["models"], self.settings()
         )
+
+    def origin(self, index: int) -> Struct:
+        """Where the seating with this index came from: `IRoster.Origin`. Version 1 has none."""
+        return dict(self._call("originOf", index))
+
+    def enrolment(self, index: int) -> list[Enrolment]:
+        """The enrolment that the seating with this index was drawn from. Version 1 has none."""
+        found: list[Enrolment] = []
+        while True:
+            page = self._call("enrolmentOf", index, len(found), _PAGE)
+            found += [Enrolment(address_from(c["account"]), c["size"]) for c in page]
+            if len(page) < _PAGE:
+                return found
+
+    def predecessor(self) -> Address | None:
+        """The federation that this roster's took over from. Version 1 has none."""
+        return _unless_zero(self._call("predecessor"))
+
+    def successor(self) -> Address | None:
+        """The roster that this one was retired for. Version 1 has none."""
+        return _unless_zero(self._call("successor"))
+
+    def federation(self) -> Address | None:
+        return _unless_zero(self._call("federation"))
+
+    def succeed(self, owner: Identity, predecessor: Address) -> None:
+        self._transact(owner, "succeed", predecessor)
+
+    def retire(self, owner: Identity, successor: Address) -> None:
+        self._transact(owner, "retire", successor)
 
     def announcements(self, edges: Sequence[Address]) -> list[Struct]:
         """Where each edge's latest sealing keys are: `IRoster.Announcement`."""

@@ -110,3 +110,18 @@ class WatermarksContract(Deployed):
 def _arguments(id_: int, binding: Binding, first: int, reveals: Sequence[Reveal]) -> list[object]:
     structs = [{"inputHash": r.input_hash, "salt": r.salt, "proof": r.proof} for r in reveals]
     return [id_, {"round": binding.round, "modelHash": binding.model_hash}, first, structs]
+
+
+def watermarks_of(federation: FederationContract) -> list[WatermarksContract]:
+    """The marks' contract of each of a federation's deployments, the oldest first. A mark stays
+    where it was registered when the federation is upgraded."""
+    return list(map(WatermarksContract, federation.lineage))
+
+
+def holder_of(federation: FederationContract, owner: Address, root: bytes) -> WatermarksContract:
+    """The earliest contract in which this mark is bound to a model, or else the present one."""
+    *earlier, present = watermarks_of(federation)
+    for watermarks in earlier:
+        if (mark := watermarks.lookup(owner, root)) and watermarks.binding(mark):
+            return watermarks
+    return present

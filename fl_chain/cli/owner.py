@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fl_chain.cli.common import Assignments, commands
-from fl_chain.cli.parties import MAX_FEE, Data, File, Key, MaxFee, PassphraseFile, Rpc, open_party
+from fl_chain.cli.parties import (
+    MAX_FEE,
+    Data,
+    File,
+    Key,
+    MaxFee,
+    PassphraseFile,
+    Rpc,
+    open_party,
+    start_log,
+)
 from fl_chain.errors import InputError, Refusal
 
 if TYPE_CHECKING:
@@ -16,14 +26,15 @@ if TYPE_CHECKING:
 app = commands("The owner's work. Each change holds from the next round on.")
 
 Cards = Annotated[list[Path], typer.Argument(metavar="CARD.TOML...", help="As keygen prints them.")]
+Artifacts = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Compiled contracts, for a rule of your own.")
+]
 
 
 def deploy(
     file: File,
     key: Key,
-    artifacts: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Compiled contracts, for a rule of your own.")
-    ] = None,
+    artifacts: Artifacts = None,
     rpc: Rpc = None,
     max_fee: MaxFee = MAX_FEE,
     passphrase_file: PassphraseFile = None,
@@ -68,8 +79,9 @@ def publish(
     party = open_party(file, key, passphrase_file, rpc, max_fee)
     settings = party.file.settings([{"data.source": data}] if data else [])
     schema = party.file.plan.declared_schema
+    is_own = bool(weights or data or settings.flower.client)
     model, refusals = owner.publish(
-        party, lambda: training.first_model(settings, schema, bool(data), weights)
+        party, lambda: training.first_model(settings, schema, bool(data), weights), is_own
     )
     failures = "".join(f"; {name}: {reason}" for name, reason in refusals.items())
     taken = len(party.file.edges) - len(refusals)
@@ -78,6 +90,10 @@ def publish(
             f"only {taken} edges took the model, so start them and run this again{failures}"
         )
     print(f"published {model.hash.hex()} to {taken} edges{failures}")
+    if is_own:
+        print(
+            f"clients take this model by its hash, which is now in {file}: give them the new file"
+        )
 
 
 @app.command()
@@ -90,10 +106,10 @@ def enrol(
     max_fee: MaxFee = MAX_FEE,
     passphrase_file: PassphraseFile = None,
 ) -> None:
-    """Add clients or edges."""
-    from fl_chain.deployment import owner
+    """Add clients, edges or auditors."""
+    from fl_chain.deployment import editing
 
-    _amend(open_party(file, key, passphrase_file, rpc, max_fee), owner.enrol(cards), assignments)
+    _amend(open_party(file, key, passphrase_file, rpc, max_fee), editing.enrol(cards), assignments)
 
 
 @app.command()
@@ -106,10 +122,10 @@ def remove(
     max_fee: MaxFee = MAX_FEE,
     passphrase_file: PassphraseFile = None,
 ) -> None:
-    """Remove clients or edges."""
-    from fl_chain.deployment import owner
+    """Remove clients, edges or auditors."""
+    from fl_chain.deployment import editing
 
-    _amend(open_party(file, key, passphrase_file, rpc, max_fee), owner.remove(names), assignments)
+    _amend(open_party(file, key, passphrase_file, rpc, max_fee), editing.remove(names), assignments)
 
 
 @app.command()
@@ -123,9 +139,9 @@ def rotate(
     passphrase_file: PassphraseFile = None,
 ) -> None:
     """Give a client or an edge a new key. A client keeps its id and its record."""
-    from fl_chain.deployment import owner
+    from fl_chain.deployment import editing
 
-    _amend(open_party(file, key, passphrase_file, rpc, max_fee), owner.rotate(name, card), None)
+    _amend(open_party(file, key, passphrase_file, rpc, max_fee), editing.rotate(name, card), None)
 
 
 @app.command("set")
@@ -163,6 +179,30 @@ def stop(
 
     owner.stop(open_party(file, key, passphrase_file, rpc, max_fee))
     print("no further round will open; `fl-chain owner set` lets them go on")
+
+
+@app.command()
+def upgrade(
+    file: File,
+    key: Key,
+    assignments: Assignments = None,
+    artifacts: Artifacts = None,
+    rpc: Rpc = None,
+    max_fee: MaxFee = MAX_FEE,
+    passphrase_file: PassphraseFile = None,
+) -> None:
+    """Move the federation, with its members and its model, to this release's contracts.
+
+    They are sealed unless the file says otherwise. --set may also change what the old contracts
+    fixed: distances, viewing, rule, colluding_edges and faulty_edges.
+    """
+    from fl_chain.chain.abi import SHIPPED
+    from fl_chain.deployment.upgrade import upgrade
+
+    start_log()
+    party = open_party(file, key, passphrase_file, rpc, max_fee)
+    print(f"upgraded to {upgrade(party, assignments or [], artifacts or SHIPPED)}")
+    print(f"next: give the new {file} to every party; rounds go on once they have it")
 
 
 @app.command()

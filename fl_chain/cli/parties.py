@@ -89,6 +89,7 @@ def keygen(
         str | None, typer.Option("--url", metavar="URL", help="Where others reach it: for an edge.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="By default, the file's.")] = None,
+    auditor: Annotated[bool, typer.Option("--auditor", help="Print an auditor's card.")] = False,
     existing: Annotated[bool, typer.Option("--existing", help="Only print a key's card.")] = False,
     passphrase_file: PassphraseFile = None,
 ) -> None:
@@ -99,10 +100,12 @@ def keygen(
     from fl_chain.deployment import keys, members
     from fl_chain.protocol.identity import Identity
 
+    if auditor and url:
+        raise InputError("--url is for an edge, which sees sealed rounds without being an auditor")
     name = name or key.stem
     validated(members.Card, members.card_of(Identity(), name, url), "")
     identity = (keys.load_key if existing else keys.create_key)(key, passphrase_file)
-    print("\n" + tomlkit.dumps(members.card_of(identity, name, url)), end="")
+    print("\n" + tomlkit.dumps(members.card_of(identity, name, url, auditor)), end="")
 
 
 @app.command()

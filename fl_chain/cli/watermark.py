@@ -16,7 +16,7 @@ from fl_chain.cli.parties import MAX_FEE, Data, File, Key, MaxFee, PassphraseFil
 from fl_chain.errors import InputError, Reverted
 
 if TYPE_CHECKING:
-    from fl_chain.chain.watermarks import WatermarksContract
+    from fl_chain.chain.contract import FederationContract
     from fl_chain.watermark.key_file import OwnedKey
     from fl_chain.watermark.verification import Predict
 
@@ -73,18 +73,17 @@ class _Suspect:
 
 
 @contextmanager
-def _watermarks(
+def _federation(
     target: Path | None, rpc: str | None, contract: str | None
-) -> Iterator["WatermarksContract"]:
-    """Yields the watermarks' contract of a live federation, or of a run folder's replayed chain."""
+) -> Iterator["FederationContract"]:
+    """Yields a live federation's contract, or that of a run folder's replayed chain."""
     from fl_chain.chain.archive import restore_chain
-    from fl_chain.chain.watermarks import WatermarksContract
 
     if found := live(target, rpc, contract):
-        yield WatermarksContract(found[0])
+        yield found[0]
     else:
         with restore_chain(Path(str(target))) as restored:
-            yield WatermarksContract(restored)
+            yield restored
 
 
 def _own_key(mark: Path | None, passphrase_file: Path | None) -> "OwnedKey":
@@ -129,6 +128,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Test a model for each owner's mark, with the owners' keys."""
+    from fl_chain.chain.watermarks import holder_of
     from fl_chain.simulation.watermarks import owners_in
     from fl_chain.watermark.verification import Finding, findings
 
@@ -136,8 +136,9 @@ def verify(
         owners, bound = owners_in(target)
     else:
         owners = [_own_key(mark, passphrase_file)]
-        with _watermarks(target, rpc, None) as watermarks:
-            bound = watermarks.bound(owners[0].key.owner, owners[0].key.root).model_hash
+        with _federation(target, rpc, None) as federation:
+            named = owners[0].key.owner, owners[0].key.root
+            bound = holder_of(federation, *named).bound(*named).model_hash
     suspect = _Suspect(target, model, architecture, predict)
     found = findings(owners, bound, suspect.load(owners[0].key.shape, owners[0].key.classes))
     if as_json:
@@ -165,7 +166,7 @@ def claim(
     passphrase_file: PassphraseFile = None,
 ) -> None:
     """Write a claim that anyone can check. It makes as few triggers public as it can."""
-    from fl_chain.chain.watermarks import WatermarksContract
+    from fl_chain.chain.watermarks import holder_of
     from fl_chain.simulation.watermarks import owners_in
     from fl_chain.watermark.claim import make_claim
 
@@ -180,13 +181,13 @@ def claim(
     else:
         raise InputError(f"give --owner, one of the clients {', '.join(map(str, keys))}")
     suspect = _Suspect(target, model, architecture, predict).load(key.shape, key.classes)
-    with _watermarks(target, rpc, None) as watermarks:
-        made = make_claim(key, watermarks, suspect, first)
+    with _federation(target, rpc, None) as federation:
+        made = make_claim(key, holder_of(federation, key.owner, key.root), suspect, first)
     out.write_text(made.dumps(), "utf-8")
     if publish:
         party = open_party(target, publish, passphrase_file, rpc)
         revealed = (made.mark, made.binding, made.first, made.reveals)
-        WatermarksContract(party.contract).reveal(party.identity, *revealed)
+        holder_of(party.contract, key.owner, key.root).reveal(party.identity, *revealed)
     print(f"{out} reveals triggers {first} to {first + len(made.salts) - 1} of {key.triggers}")
 
 
@@ -206,15 +207,19 @@ def check(
     """Check claims with only the chain and the suspect. The earliest that holds wins."""
     from eth_utils.address import to_checksum_address
 
-    from fl_chain.watermark.claim import Claim, check_claim
+    from fl_chain.chain.watermarks import watermarks_of
+    from fl_chain.watermark.claim import Claim, check_claim, deployment_of
 
     suspect, results = _Suspect(chain, model, architecture, predict), list[dict[str, Any]]()
     loaded = [Claim.load(path) for path in claims]
-    with _watermarks(chain, rpc, contract) as watermarks:
-        for path, one in sorted(zip(claims, loaded, strict=True), key=lambda pair: pair[1].mark):
+    with _federation(chain, rpc, contract) as federation:
+        deployments = watermarks_of(federation)
+        places = [deployment_of(one, deployments) for one in loaded]
+        listed = zip(places, claims, loaded, strict=True)
+        for place, path, one in sorted(listed, key=lambda found: (found[0], found[2].mark)):
             result: dict[str, Any] = {"claim": str(path), "mark": one.mark, "verified": False}
             try:
-                mark, finding = check_claim(one, watermarks, suspect.load)
+                mark, finding = check_claim(one, deployments[place], suspect.load)
                 time = f"{datetime.fromtimestamp(mark.registered_at, UTC):%Y-%m-%d %H:%M:%S} UTC"
                 owner = to_checksum_address(mark.owner)
                 result |= {"owner": owner, "registered": time, **asdict(finding)}

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 from fl_chain.chain.outcomes import OUTCOME_EVENTS, Outcome, Outcomes
 from fl_chain.chain.state import Phase, Status
 from fl_chain.config.settings import Settings
-from fl_chain.deployment.federation_file import describe
+from fl_chain.deployment.admission import check_first_model, check_version_1
+from fl_chain.deployment.consent import FileConsent
 from fl_chain.deployment.party import Party
-from fl_chain.deployment.training import client_workload
+from fl_chain.deployment.training import client_workload, first_model
 from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
 from fl_chain.files import write_durably
@@ -51,6 +53,15 @@ class ClientOptions:
 
 def run_client(party: Party, own: ClientOptions, state: Path | None, out: Path | None) -> Path:
     """Gives the file of the final model."""
+    while (saved := _take_part_in(party, own, state, out)) is None:
+        pass
+    return saved
+
+
+def _take_part_in(
+    party: Party, own: ClientOptions, state: Path | None, out: Path | None
+) -> Path | None:
+    """Follows one set of contracts. None means that the party's file names their successors."""
     party.join()
     with (
         party.state("client", state) as folder,
@@ -62,8 +73,10 @@ def run_client(party: Party, own: ClientOptions, state: Path | None, out: Path |
         logger.info("%s is client %d, with its state in %s", party.account, participant.id, folder)
         pause = 1.0
         while True:
+            party.reread()
+            if party.follow_upgrade():
+                return None
             try:
-                party.reread()
                 status = party.contract.status()
                 pause = party.poll_seconds(status)
                 if (final := participant.follow(status)) is not None:
@@ -77,7 +90,11 @@ def run_client(party: Party, own: ClientOptions, state: Path | None, out: Path |
 class _Participant:
     def __init__(self, party: Party, client: Client, own: ClientOptions, folder: Path) -> None:
         self._party, self._client, self._own, self._folder = party, client, own, folder
-        self.id = party.client_id()
+        self.id, self._consent = party.client_id(), FileConsent(party, folder)
+        # One that has uploaded before has made these checks, or joined under version 1.
+        self._is_admitted = client.upload is not None
+        if not self._is_admitted:
+            check_version_1(party)
         self._trained: tuple[object, Floats] | None = None
         self._key = own_key(party, own.mark) if own.mark else None
         self._load(party.file.settings(own.settings))
@@ -111,13 +128,14 @@ class _Participant:
         party, client = self._party, self._client
         if status.now > status.invitation.upload_by:
             raise UnusableUpdate("the deadline for uploads has passed")
-        differences = party.file.pinned_differences(status.seating)
-        differences += party.file.training_differences(party.contract.registry.settings())
-        if differences:
-            # Tried again until the deadline: its operator may bring the owner's new file by then.
-            raise Refusal(
-                f"not training, as {party.file.path} is out of date: " + describe(differences)
-            )
+        # A refusal is tried again until the deadline: its operator may bring a new file by then.
+        try:
+            self._consent.approve(status)
+        except Refusal as objection:
+            raise Refusal(f"not training, as {objection}") from None
+        if not self._is_admitted:
+            check_first_model(party, self._first_models())
+            self._is_admitted = True
         if client.has_signed(status.round):
             client.resend(status)
         else:
@@ -127,6 +145,13 @@ class _Participant:
             client.submit(update, later)
         self._unreported = status.round
         logger.info("round %d: uploaded", status.round)
+
+    def _first_models(self) -> Iterator[Model]:
+        """What the seed gives: with this client's data, and as an owner without any makes it."""
+        yield self._workload.first
+        file = self._party.file
+        with suppress(InputError):
+            yield first_model(file.settings(), file.plan.declared_schema, False, None)
 
     def _update(self, status: Status) -> Floats:
         if (settings := self._party.file.settings(self._own.settings)) != self._settings:

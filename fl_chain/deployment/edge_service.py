@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from fl_chain.chain.state import Phase
 from fl_chain.deployment.chain_driver import ChainDriver
+from fl_chain.deployment.consent import FileConsent
 from fl_chain.deployment.monitoring import EdgeMonitor
 from fl_chain.deployment.party import Party
 from fl_chain.errors import InputError
@@ -34,6 +35,12 @@ class Listening:
 
 def run_edge(party: Party, listening: Listening, state: Path | None) -> None:
     """Runs an edge until the process is stopped. `state` overrides its default folder."""
+    while True:
+        _serve(party, listening, state)
+
+
+def _serve(party: Party, listening: Listening, state: Path | None) -> None:
+    """Serves one set of contracts, until the party's file names their successors."""
     party.join()
     host, port, context = _socket(party, listening)
     scheduler = ThreadedScheduler()
@@ -42,8 +49,10 @@ def run_edge(party: Party, listening: Listening, state: Path | None) -> None:
         # Long enough to try a second peer within the relay time.
         party.transport(folder / "downloads", lambda seating: seating.deadlines.relay / 3) as link,
     ):
-        storage = Storage.on_disk(folder)
-        edge = Edge(party.identity, party.contract, link, storage, party.finality, scheduler)
+        storage, consent = Storage.on_disk(folder), FileConsent(party, folder)
+        edge = Edge(
+            party.identity, party.contract, link, storage, party.finality, scheduler, consent
+        )
         monitor = EdgeMonitor(edge.state, party.node, folder, scheduler.wake)
         driver, seen = ChainDriver(edge), (-1, Phase.IDLE)
         with EdgeServer(edge.handler, monitor, folder / "parcels").listening(host, port, context):
@@ -55,8 +64,10 @@ def run_edge(party: Party, listening: Listening, state: Path | None) -> None:
             gc.freeze()
             while True:
                 scheduler.wake.clear()
+                party.reread()
+                if party.follow_upgrade():
+                    return
                 try:
-                    party.reread()
                     edge.finality = party.finality
                     busy = edge.step() or driver.open_round() or driver.force_block()
                     if (edge.state.status.round, edge.state.status.phase) != seen:

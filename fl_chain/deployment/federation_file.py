@@ -1,10 +1,10 @@
-"""The public file that tells a party all that it needs, and how that differs from the chain."""
+"""The public file that tells a party all that it needs to take part in a federation."""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,32 +12,16 @@ from typing import Any, Self
 from eth_utils.address import to_checksum_address
 
 from fl_chain.chain.finality import Confirmations
-from fl_chain.chain.roster import Membership
+from fl_chain.chain.roster import Enrolment
 from fl_chain.config import loading
 from fl_chain.config.validation import validated
-from fl_chain.deployment.members import Plan
+from fl_chain.deployment.members import ROLES, Plan
 from fl_chain.deployment.settings import DeploymentSettings, check_local, without_idle_keys
 from fl_chain.errors import InputError
 from fl_chain.network.http_client import Endpoint
-from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Seating, Thresholds
+from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Thresholds
 
-_OWN_TABLES = ("format", "chain", "deadlines", "schema", "edge", "client")
-
-
-@dataclass(frozen=True)
-class Difference:
-    """One way in which the file differs from the chain. `key` names the setting or the table."""
-
-    key: str
-    text: str
-
-    @classmethod
-    def of(cls, key: str, in_file: object, on_chain: object) -> Self:
-        return cls(key, f"{key:.80} is {in_file!r} in the file but {on_chain!r:.80} on the chain")
-
-
-def describe(differences: Iterable[Difference]) -> str:
-    return "; ".join(difference.text for difference in differences)
+_OWN_TABLES = ("format", "chain", "deadlines", "schema", "viewing", "first_model", *ROLES)
 
 
 def lowered(table: Any) -> Any:
@@ -64,16 +48,21 @@ class FederationFile:
 
     @classmethod
     def of(cls, path: Path, table: Mapping[str, Any]) -> Self:
-        own = {key: value for key, value in table.items() if key.lower() in _OWN_TABLES}
+        own = {
+            key: value
+            for key, value in table.items()
+            if key.lower().replace("-", "_") in _OWN_TABLES
+        }
         plan = validated(Plan, lowered(own), f" in {path}")
         file = cls(path, plan, {key: value for key, value in table.items() if key not in own})
         for what, values in (
             (
                 "name",
-                [e.name.casefold() for e in plan.edge] + [c.name.casefold() for c in plan.client],
+                [m.name.casefold() for m in plan.members],
             ),
             ("edge", [to_checksum_address(edge.account) for edge in plan.edge]),
-            ("client", [to_checksum_address(client.account) for client in plan.client]),
+            # A client that could view sealed rounds could question the others.
+            ("account", [to_checksum_address(m.account) for m in plan.members[len(plan.edge) :]]),
         ):
             for value, count in Counter(values).items():
                 if count > 1:
@@ -111,8 +100,19 @@ class FederationFile:
 
     @cached_property
     def names(self) -> dict[Address, str]:
-        edges = {edge.account: edge.name for edge in self.plan.edge}
-        return edges | {client.account: client.name for client in self.plan.client}
+        return {member.account: member.name for member in self.plan.members}
+
+    @cached_property
+    def auditors(self) -> list[Address]:
+        return sorted(auditor.account for auditor in self.plan.auditor)
+
+    @property
+    def enrolment(self) -> list[Enrolment]:
+        return [Enrolment(client.account, client.size) for client in self.plan.client]
+
+    @property
+    def states_distances(self) -> bool:
+        return "distances" in self.settings().model_fields_set
 
     def name_of(self, account: Address) -> str:
         return self.names.get(account) or to_checksum_address(account)
@@ -122,45 +122,9 @@ class FederationFile:
         agreed = self._parsed(dict(loading.flatten(self.written))).agreed()
         schema = self.plan.declared_schema and json.dumps(self.plan.declared_schema, sort_keys=True)
         agreed["schema"] = schema and hashlib.sha256(str(schema).encode()).hexdigest()
+        agreed["auditors"] = list(map(to_checksum_address, self.auditors)) or None
         present = {key: value for key, value in agreed.items() if value is not None}
         return json.dumps(present, sort_keys=True, separators=(",", ":")).encode()
-
-    def differences(self, membership: Membership) -> list[Difference]:
-        """Compares the file with the roster. The list of clients and `rounds` are left out: they
-        change often, and bind no party."""
-        deadlines = [
-            {f"deadlines.{name}": f"{seconds} s" for name, seconds in asdict(given).items()}
-            for given in (self.deadlines, membership.deadlines)
-        ]
-        return [
-            *self.pinned_differences(membership),
-            *_differences(*deadlines),
-            *self.training_differences(membership.settings),
-        ]
-
-    def pinned_differences(self, terms: Seating | Membership) -> list[Difference]:
-        """Compares what a client's privacy rests on: the edges, their keys, f, t and e."""
-        counts = [
-            {"hostile_clients": c.hostile, "colluding_edges": c.colluding, "faulty_edges": c.faulty}
-            for c in (self.thresholds, terms.thresholds)
-        ]
-        ours, theirs = set(self.edges), set(terms.edges)
-        edges = [
-            Difference("edge", f"the edge {self.name_of(edge.account)} is {where}, with its keys")
-            for where, strays in (
-                ("only in the file", ours - theirs),
-                ("only on the chain", theirs - ours),
-            )
-            for edge in sorted(strays, key=lambda edge: edge.account)
-        ]
-        return _differences(*counts) + edges
-
-    def training_differences(self, on_chain: bytes) -> list[Difference]:
-        """Compares the file's training settings with the JSON that the roster holds."""
-        try:
-            return _differences(json.loads(self.agreed()), dict(json.loads(on_chain)))
-        except (ValueError, TypeError):
-            return [Difference("settings", "the chain holds no settings that this version reads")]
 
     def _parsed(self, written: Mapping[str, Any], *local: Mapping[str, Any]) -> DeploymentSettings:
         listed = {"clients": len(self.plan.client), "edges": len(self.plan.edge)}
@@ -171,11 +135,3 @@ class FederationFile:
                 f"lists {len(self.plan.client)} and {len(self.plan.edge)}"
             )
         return settings
-
-
-def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[Difference]:
-    return [
-        Difference.of(str(key), ours.get(key), theirs.get(key))
-        for key in sorted(ours.keys() | theirs.keys())
-        if ours.get(key) != theirs.get(key)
-    ]

@@ -2,9 +2,9 @@
 
 import logging
 
+from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.finality import Finality, has_finalized_block, is_bft
-from fl_chain.chain.node import Node, from_hex, to_hex
-from fl_chain.chain.releases import claimed_release
+from fl_chain.chain.node import Node
 from fl_chain.deployment.federation_file import FederationFile
 from fl_chain.errors import InputError
 
@@ -59,8 +59,5 @@ def warn_of_short_deadlines(file: FederationFile, node: Node, finality: Finality
 
 def _is_of_version_1(file: FederationFile, node: Node) -> bool:
     """Whether version 1, which asked for no depth, deployed the file's contract."""
-    if (contract := file.plan.chain.contract) is None:
-        return False
-    code = from_hex(node.request("eth_getCode", to_hex(contract), "latest"))
-    release = claimed_release("Federation", code)
-    return release is not None and release.name == "v1"
+    contract = file.plan.chain.contract
+    return contract is not None and FederationContract(node, contract).kind.version == 1

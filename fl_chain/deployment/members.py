@@ -1,7 +1,7 @@
 """The parts of a federation's file that a simulation lacks: its chain, deadlines and members."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 from urllib.parse import urlsplit
 
 from eth_utils.address import is_checksum_address, is_hex_address, to_checksum_address
@@ -11,6 +11,9 @@ from fl_chain.network import tls
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.parameters import MAX_SIZE, Address, Deadlines
 
+FORMAT: Final = 2
+ROLES = ("edge", "client", "auditor")
+_DEFAULT_VIEWING_SECONDS = 365 * 86_400
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _DURATION = re.compile(
     r"(\d+(?:\.\d+)?) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?)?"
@@ -60,11 +63,13 @@ class _Table(BaseModel):
 
 
 class ChainEntry(_Table):
-    """The `[chain]` table. `deploy` fills in `id` and `contract`."""
+    """The `[chain]` table. `deploy` fills in `id`, `contract` and `code`, which has the hash of
+    each contract's code."""
 
     rpc: str
     id: int | None = None
     contract: Account | None = None
+    code: dict[str, Word] = {}
 
 
 class DeadlinesEntry(_Table):
@@ -77,6 +82,13 @@ class ClientEntry(_Table):
     name: Name
     account: Account
     size: int = Field(default=1, ge=1, le=MAX_SIZE)
+
+
+class AuditorEntry(_Table):
+    """An `[[auditor]]` table: a party that may see sealed rounds as the edges do."""
+
+    name: Name
+    account: Account
 
 
 class EdgeEntry(_Table):
@@ -95,22 +107,35 @@ class Card(_Table):
 
     edge: list[EdgeEntry] = []
     client: list[ClientEntry] = []
+    auditor: list[AuditorEntry] = []
+
+    @property
+    def members(self) -> list[EdgeEntry | ClientEntry | AuditorEntry]:
+        return [*self.edge, *self.client, *self.auditor]
 
 
 class Plan(Card):
-    """The tables of a federation's file that are not training settings."""
+    """The tables of a federation's file that are not training settings.
 
-    format: Literal[1] = 1
+    `viewing` is how long edges keep a sealed round's viewing key. `first_model` is the hash of a
+    first model that clients cannot make themselves.
+    """
+
+    format: Literal[1, 2] = FORMAT
+    viewing: Seconds = _DEFAULT_VIEWING_SECONDS
+    first_model: Word | None = None
     chain: ChainEntry
     deadlines: DeadlinesEntry = DeadlinesEntry()
     declared_schema: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-def card_of(identity: Identity, name: str, url: str | None) -> dict[str, Any]:
-    """A party's card: an edge's if it has a `url`, and otherwise a client's."""
+def card_of(
+    identity: Identity, name: str, url: str | None, auditor: bool = False
+) -> dict[str, Any]:
+    """A party's card: an edge's if it has a `url`, and otherwise a client's or an auditor's."""
     entry = {"name": name, "account": to_checksum_address(identity.address)}
     if url is None:
-        return {"client": [entry]}
+        return {"auditor" if auditor else "client": [entry]}
     entry |= {"sealing_key": identity.edge_keys.sealing_key.hex(), "url": url}
     if url.startswith("https"):
         entry["certificate"] = tls.fingerprint(identity).hex()

@@ -1,41 +1,38 @@
 """What every party does first: open its key, reach the chain, and check the file against it."""
 
-import json
 import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from eth_utils.address import to_checksum_address
-from filelock import FileLock, Timeout
 
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.deployed import NoContract
 from fl_chain.chain.finality import Confirmations, Finality
 from fl_chain.chain.live import DEFAULT_MAX_FEE, LiveNode
 from fl_chain.chain.state import Status
-from fl_chain.deployment.federation_file import Difference, FederationFile, describe
+from fl_chain.deployment.differences import Difference, describe, differences
+from fl_chain.deployment.federation_file import FederationFile
 from fl_chain.deployment.finality import choose_finality, warn_of_short_deadlines
 from fl_chain.deployment.keys import development_accounts, is_guessable, load_key
+from fl_chain.deployment.state_folder import default_folder, locked_state
 from fl_chain.errors import ChainError, InputError
-from fl_chain.files import write_durably
 from fl_chain.network.http_client import Endpoint, HttpClient, HttpTransport
 from fl_chain.network.tls import is_loopback
 from fl_chain.node.transport import Transport, fetch_model
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address, ClientId, Seating
-from fl_chain.protocol.rules import RULES
 
 logger = logging.getLogger(__name__)
 
 _LOCAL_CHAINS = (1337, 31337)
-_STATE_FORMAT = 1
 _RETRY_SECONDS, _COMMAND_SECONDS = 1, 3600
 
 
@@ -68,11 +65,10 @@ class Reader:
             )
 
     def differences(self) -> list[Difference]:
-        """Every way in which the file's terms, edges or rule differ from the chain's."""
-        roster, rule = self.contract.registry, self.file.settings().rule
-        found = self.file.differences(roster.membership())
-        if rule in RULES and (on_chain := roster.rule().name()) != rule:
-            found.append(Difference.of("rule", rule, on_chain))
+        """Every way in which the file differs from the chain."""
+        found, contract = differences(self.file, self.contract), self.contract
+        if contract.successor() and not contract.status().phase.running:
+            found.append(Difference("chain.contract", "its contracts have been replaced for good"))
         return found
 
 
@@ -145,18 +141,32 @@ class Party(Reader):
             try:
                 status = self.contract.status()
                 self.refuse_public_keys()
-                if differences := self.differences():
+                if found := self.differences():
                     raise InputError(
                         f"{self.file.path} differs from the chain, so get the current one: "
-                        + describe(differences)
+                        + describe(found)
                     )
                 self.check_finality()
+                if len(self.contract.lineage) > 1 and not self.is_final(status):
+                    raise ChainError("waiting until the move to the new contracts is final")
                 return status
             except NoContract:
                 raise
             except ChainError as outage:
                 logger.warning("%s", outage)
                 time.sleep(_RETRY_SECONDS)
+
+    def is_final(self, status: Status) -> bool:
+        """Whether the contracts' deployment is."""
+        return self.contract.confirmed(status, self.finality) is not None
+
+    def follow_upgrade(self) -> bool:
+        """Turns to new contracts if a replaced file names some, and says so. It must then join."""
+        if self.file.plan.chain.contract == self.contract.address:
+            return False
+        logger.info("%s names other contracts now, so this party moves to those", self.file.path)
+        del self.contract
+        return True
 
     def reread(self) -> None:
         """Takes up a file that its operator has replaced, so that no restart is needed."""
@@ -202,34 +212,11 @@ class Party(Reader):
         with self.edge_transport(status := self.contract.status()) as link:
             return fetch_model(link, range(len(self.file.edges)), status.model_hash)
 
-    @contextmanager
-    def state(self, role: str, folder: Path | None) -> Iterator[Path]:
-        """Yields the party's state folder, locked for this process. Refuses one that holds anything
-        but this role's state in this federation."""
-        about = {
-            "format": _STATE_FORMAT,
-            "role": role,
-            "chain": self.node.chain_id,
-            "contract": to_checksum_address(self.contract.address),
-        }
-        name = f"{role}-{about['chain']}-{self.contract.address.hex()[:8]}"
-        folder = folder or self.key.with_suffix(".state") / name
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock, path = FileLock(folder / ".lock"), folder / "state.json"
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"another process is using {folder}") from None
-        try:
-            if not path.exists():
-                if {entry.name for entry in folder.glob("[!.]*")} - {"lost+found"}:
-                    raise InputError(f"{folder} holds something else: choose an empty folder")
-                write_durably(path, json.dumps(about).encode())
-            if (found := path.read_text("utf-8")) != json.dumps(about):
-                raise InputError(f"{folder} is the state of {found}, not of {json.dumps(about)}")
-            yield folder
-        finally:
-            lock.release()
+    def state(self, role: str, folder: Path | None) -> AbstractContextManager[Path]:
+        """Locks the party's state folder, which by default lies beside its key."""
+        return locked_state(
+            folder or default_folder(self.key, role, self.contract), role, self.contract
+        )
 
     def poll_seconds(self, status: Status) -> float:
         return min(max(status.seating.deadlines.relay / 40, 0.05), 2)

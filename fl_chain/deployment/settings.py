@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator
 
 from fl_chain.chain.finality import Confirmations
 from fl_chain.config.loading import flatten
 from fl_chain.config.settings import Settings
+from fl_chain.config.validation import builtin
 from fl_chain.errors import InputError
+from fl_chain.protocol.parameters import Distances
 
 # The beginnings of keys. The counts of members and the rule are on the chain in their own right.
 _AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
@@ -29,6 +31,8 @@ class DeploymentSettings(Settings):
 
     # Unset, it is 0 in the chain's JSON, but each party works it out: see `Party.finality`.
     confirmations: Annotated[Confirmations, BeforeValidator(_confirmations)] = 0  # type: ignore[assignment]
+
+    distances: Annotated[Distances, builtin(*get_args(Distances))] = "sealed"
 
     def agreed(self) -> dict[str, Any]:
         """The training settings that the chain holds, so that all parties can check theirs."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fl_chain.chain.watermarks import Mark, WatermarksContract
+from fl_chain.chain.watermarks import Mark, holder_of
 from fl_chain.config.settings import Settings
 from fl_chain.deployment.keys import passphrase
 from fl_chain.deployment.party import Party
@@ -27,7 +27,7 @@ def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Pa
         workload = client_workload(settings, party.file.plan.declared_schema, client, has_own_data)
         key = new_key(workload, settings, party.identity.address)
         save_key(path, OwnedKey(key, client), passphrase(party.passphrase_file, path, new=True))
-    watermarks = WatermarksContract(party.contract)
+    watermarks = holder_of(party.contract, key.owner, key.root)
     if watermarks.lookup(key.owner, key.root) is None:
         watermarks.register(party.identity, key.root, key.triggers, key.classes)
     return watermarks.find(key.owner, key.root)
@@ -44,6 +44,6 @@ def own_key(party: Party, path: Path) -> Key:
 def bound_hash(party: Party, key: Key) -> Callable[[], bytes | None]:
     """A function that gives the model hash that fixes the key's labels, or None before there is
     one. It asks the chain on each call, as a reorganisation may change it."""
-    watermarks = WatermarksContract(party.contract)
+    watermarks = holder_of(party.contract, key.owner, key.root)
     mark = watermarks.find(key.owner, key.root)
     return lambda: binding.model_hash if (binding := watermarks.binding(mark)) else None

@@ -3,6 +3,7 @@ against the chain and a suspect."""
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_chain.chain.watermarks import Binding, Mark, Reveal, WatermarksContract
-from fl_chain.errors import InputError
+from fl_chain.errors import InputError, Reverted
 from fl_chain.watermark.key import Key, input_hash
 from fl_chain.watermark.verification import Finding, Predict, hits_of
 
@@ -81,6 +82,16 @@ def make_claim(key: Key, watermarks: WatermarksContract, predict: Predict, first
                 mark.id, binding, first, key.inputs[first:end], key.salts[first:end], proofs
             )
     raise InputError(f"this model does not bear the claim out: {_finding(mark, hits[first:])}")
+
+
+def deployment_of(claim: Claim, deployments: Sequence[WatermarksContract]) -> int:
+    """Which of an upgraded federation's contracts a claim is for: the first that accepts its
+    triggers, or else the last."""
+    for place, watermarks in enumerate(deployments[:-1]):
+        with suppress(Reverted):
+            watermarks.labels(claim.mark, claim.binding, claim.first, claim.reveals)
+            return place
+    return len(deployments) - 1
 
 
 def check_claim(
