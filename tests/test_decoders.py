@@ -88,7 +88,10 @@ def test_messages(rng):
     data = upload.head() + bytes(upload.masked_vector)
     survives(rng, lambda d: verify(parties.invitation, Upload.decode(d), 3), data, reach=1500)
     survives(rng, Measurements.unpack, bytes(4 * 3 * 8))
-    for request in (requests.Offer(1, {2: bytes(32)}), requests.GetSeeds(1, 2, ((0,), (3,)))):
+    for request in (
+        requests.Offer(1, {2: bytes(32)}),
+        requests.GetSeeds(1, 2, ((0,), (3,)), bytes(32)),
+    ):
         name, head, _ = wire.encode_request(request)
         survives(rng, lambda d, name=name: wire.decode_request(name, d), head)
     for request, answer in (

@@ -12,6 +12,7 @@ from fl_chain.node.inbox import Inbox
 from fl_chain.node.scheduler import SequentialScheduler
 from fl_chain.node.storage import MemoryStore, uploads_on_disk
 from fl_chain.node.transport import GetSeeds, GetUpload, Offer, Relay
+from fl_chain.protocol.boxes import SealingKey
 from fl_chain.protocol.identity import manifest_digest, receipt_digest, signed_by
 from fl_chain.protocol.messages import Manifest
 from fl_chain.protocol.upload import verify
@@ -31,7 +32,7 @@ class Edges(Parties):
 
     def start(self, edge, store, invitation=None):
         invitation, link = invitation or self.invitation, Link(self, edge)
-        return Inbox(invitation, DIMENSION, edge, self.edges[edge], link, store)
+        return Inbox(invitation, DIMENSION, edge, self.edges[edge], self.keys[edge], link, store)
 
     def hand(self, upload, *edges):
         for edge in edges:
@@ -50,9 +51,9 @@ class Edges(Parties):
     def deal_with_a_bad_box(self, edge, seeds):
         """Seat 0's upload, in which this edge's box holds other seeds than the committed ones."""
         upload = self.deal(seeds=seeds)
-        manifest = Manifest.decode(upload.manifest, self.thresholds)
-        boxes, own = list(manifest.boxes), self.thresholds.coalitions_without(edge)
-        boxes[edge] = self.draw(0).seal(own, self.seating.edges[edge])
+        manifest = Manifest.decode(upload.manifest, self.seating)
+        boxes, own = list(manifest.boxes), self.seating.coalitions_without(edge)
+        boxes[edge] = self.draw(0).seal(own, self.keys[edge].public)
         upload = replace(upload, manifest=replace(manifest, boxes=tuple(boxes)).encode())
         signed = manifest_digest(self.seating, upload.round, 0, upload.norm, upload.manifest_hash)
         return replace(upload, signature=self.clients[0].sign(signed))
@@ -79,8 +80,8 @@ class Link:
                 return [inbox.receipt(upload)]
             case GetUpload(_, seat):
                 return inbox.upload(seat)
-            case GetSeeds(_, seat, coalitions):
-                return inbox.box_seeds(seat, coalitions, self._caller)
+            case GetSeeds(_, seat, coalitions, reply_key):
+                return inbox.box_seeds(seat, coalitions, self._caller, reply_key)
 
 
 def dead(request, honest):
@@ -287,18 +288,19 @@ def test_a_peer_gets_a_seed_only_if_it_is_outside_its_coalition(counts):
     edges = Edges(**counts)
     seeds = edges.draw(0)
     edges.hand(edges.deal(seeds=seeds), 0)
-    inbox = edges.inboxes[0]
+    inbox, reply_key = edges.inboxes[0], SealingKey()
     for peer, identity in list(enumerate(edges.edges))[1:]:
         allowed = tuple(c for c in seeds.by_coalition if peer not in c and 0 not in c)[::-1]
-        box = inbox.box_seeds(0, allowed, identity.address)
-        opened = inbox.held[0].verified.unseal(box, identity, allowed)
+        box = inbox.box_seeds(0, allowed, identity.address, reply_key.public)
+        opened = inbox.held[0].verified.unseal(box, reply_key, allowed)
         assert opened.by_coalition == {c: seeds.by_coalition[c] for c in allowed}
-        with pytest.raises(Refusal, match="not sealed for this edge"):
-            inbox.held[0].verified.unseal(box, edges.edges[peer - 1], allowed)
+        for other in (identity.sealing_key, *edges.keys):
+            with pytest.raises(Refusal, match="not sealed for this key"):
+                inbox.held[0].verified.unseal(box, other, allowed)
         for own in (c for c in seeds.by_coalition if peer in c):
             for asked in ((own,), (*allowed, own)):
                 with pytest.raises(Refusal, match=f"edge {peer} may not have the seed"):
-                    inbox.box_seeds(0, asked, identity.address)
+                    inbox.box_seeds(0, asked, identity.address, reply_key.public)
 
 
 @pytest.mark.parametrize(
@@ -315,7 +317,7 @@ def test_a_peer_gets_a_seed_only_if_it_is_outside_its_coalition(counts):
 def test_a_request_for_seeds_that_are_not_there_is_refused(edges, inbox, cause, seat, asked):
     inbox.accept(edges.deal())
     with pytest.raises(Refusal, match=cause):
-        inbox.box_seeds(seat, asked, edges.edges[1].address)
+        inbox.box_seeds(seat, asked, edges.edges[1].address, SealingKey().public)
 
 
 @pytest.mark.parametrize(
@@ -429,13 +431,13 @@ def test_a_wrong_upload_from_one_peer_is_passed_over(edges, inbox, lie):
 
 @pytest.mark.parametrize("lie", ["refusal", "empty", "damaged", "too few", "other seeds"])
 def test_wrong_seeds_from_one_peer_are_passed_over(edges, inbox, lie):
-    seeds, keys = edges.draw(0), edges.seating.edges[0]
+    seeds = edges.draw(0)
     answers = {
         "refusal": dead,
         "empty": lambda *_: b"",
         "damaged": lambda _, honest: flipped(honest()),
-        "too few": lambda request, _: seeds.seal(request.coalitions[1:], keys),
-        "other seeds": lambda request, _: edges.draw(0).seal(request.coalitions, keys),
+        "too few": lambda r, _: seeds.seal(r.coalitions[1:], r.reply_key),
+        "other seeds": lambda r, _: edges.draw(0).seal(r.coalitions, r.reply_key),
     }
     edges.answers[1] = only(GetSeeds, answers[lie])
     (held,) = inbox.complete(edges.hand(edges.deal(seeds=seeds), 1, 2, 3))

@@ -56,12 +56,16 @@ def test_an_edges_files_keep_their_names_and_are_its_own_alone(tmp_path):
     storage.uploads.put((3, "0"), Parties().deal())
     storage.models.put((2, "ab"), b"model")
     storage.journal.put((3, "weights"), b"hash")
+    storage.sealing_keys.put((3, "key"), b"key")
+    storage.viewing_keys.put((3, "cd"), b"seeds")
+    storage.memories.put((3, "ef"), b"memory")
     modes = {
         path.relative_to(tmp_path / "state").as_posix(): stat.S_IMODE(path.stat().st_mode)
         for path in (tmp_path / "state").rglob("*")
     }
-    folders = dict.fromkeys(["uploads", "models", "claims"], 0o700)
+    folders = dict.fromkeys(["uploads", "models", "claims", "sealing", "viewing", "memory"], 0o700)
     files = dict.fromkeys(["uploads/3-0", "models/2-ab", "claims/3-weights"], 0o600)
+    files |= dict.fromkeys(["sealing/3-key", "viewing/3-cd", "memory/3-ef"], 0o600)
     assert modes == folders | files
 
 

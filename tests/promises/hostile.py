@@ -6,12 +6,16 @@ import numpy as np
 
 from fl_chain.chain.development import fund
 from fl_chain.errors import Refusal
+from fl_chain.node import memories, viewing_keys
 from fl_chain.node import transport as requests
 from fl_chain.node.client import Client
 from fl_chain.node.edge import Edge
 from fl_chain.node.handler import RequestHandler
+from fl_chain.protocol import codec
+from fl_chain.protocol.boxes import seal
 from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import manifest_digest
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.messages import Manifest, Receipt
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.protocol.shares import measure
@@ -41,7 +45,8 @@ class DeadEdge(Edge):
 
 class LyingEdge(Edge):
     """Shifts one distance share, its share of the sum, and every model, upload and box that it
-    hands out; and is the first to vote, for a model of its own."""
+    hands out; and is the first to vote, for a model of its own. In sealed rounds it votes out of
+    turn for a verdict of its own, and hands out well-boxed but wrong memories and viewing keys."""
 
     def _post(self, status):
         if self.state.index in status.posted:
@@ -50,6 +55,18 @@ class LyingEdge(Edge):
         shares.squared_distances[-1, 0] = (int(shares.squared_distances[-1, 0]) + 2**40) % P
         self.contract.post(self.identity, status, shares.pack())
         return True
+
+    def _judge(self, status):
+        if self.state.index in self.contract.sealed_status(status).judged:
+            return False
+        judged = self.sealed_judge.judge(status)
+        ballot = self.falsify(judged.verdict)
+        self.contract.vote_verdict(self.identity, status, judged.memory_hash, judged.inputs, ballot)
+        return True
+
+    def falsify(self, verdict):
+        accepted = [seat for seat in verdict.key.cohort if seat not in verdict.weighing.rejected]
+        return replace(verdict.ballot, flagged=accepted[:1], weights_hash=b"\x66" * 32)
 
     def _open(self, status):
         opened = super()._open(status)
@@ -65,6 +82,15 @@ class LyingEdge(Edge):
             if isinstance(request, requests.GetModel | requests.GetSeeds | requests.GetShareOfSum):
                 answer = bytes(answer[:])
                 return answer[:-8] + bytes([answer[-8] ^ 1]) + answer[-7:]
+            if isinstance(request, requests.GetMemory):
+                wrong = codec.dumps(Memory(b"\x66" * 32, {0: b"\x66"}))
+                return seal(wrong, request.reply_key, memories._purpose(request.commitment))
+            if isinstance(request, requests.GetViewingKey):
+                key = self.state.viewing_keys.find(request.round, request.seal).key
+                seat, view = min(key.clients.items())
+                key = replace(key, clients={**key.clients, seat: replace(view, norm=view.norm + 1)})
+                purpose = viewing_keys._purpose(request.seal)
+                return seal(codec.dumps(key), request.reply_key, purpose)
             return answer
 
 
@@ -108,7 +134,7 @@ class Cheat(Client):
     def deal(self, invitation, index, update, now):
         encoded = encode(update)
         context = invitation.seating.context(invitation.round, index)
-        seeds = Seeds.draw(context, invitation.seating.thresholds.coalitions)
+        seeds = Seeds.draw(context, invitation.seating.coalitions)
         upload = deal(
             invitation,
             index,
@@ -119,6 +145,7 @@ class Cheat(Client):
             ),
             seeds=seeds,
             timestamp=now,
+            sealing_keys=self.sealing_keys(invitation),
         )
         return self.tamper(upload, seeds)
 
@@ -139,23 +166,24 @@ class Cheat(Client):
 
 
 def with_manifest(client, upload, **changes):
-    manifest = Manifest.decode(upload.manifest, client.contract.status().seating.thresholds)
+    manifest = Manifest.decode(upload.manifest, client.contract.status().seating)
     return resign(client, upload, manifest=replace(manifest, **changes).encode())
 
 
 class WrongSeeds(Cheat):
-    """Seals other seeds than the committed ones to the edges in `deceived`."""
+    """Seals other seeds than the committed ones to the edges in `deceived`: those of the coalitions
+    in `wrong`, or else all."""
 
     deceived: list
+    wrong = None
 
     def tamper(self, upload, seeds):
-        seating = self.contract.status().seating
-        thresholds = seating.thresholds
-        others = Seeds.draw(seeds.context, thresholds.coalitions)
+        status = self.contract.status()
+        seating = status.seating
+        drawn = Seeds.draw(seeds.context, self.wrong or seating.coalitions)
+        others = Seeds(seeds.context, seeds.by_coalition | drawn.by_coalition)
         boxes = tuple(
-            (others if edge in self.deceived else seeds).seal(
-                thresholds.coalitions_without(edge), keys
-            )
-            for edge, keys in enumerate(seating.edges)
+            (others if edge in self.deceived else seeds).seal(seating.coalitions_without(edge), key)
+            for edge, key in enumerate(self.sealing_keys(status.invitation))
         )
         return with_manifest(self, upload, boxes=boxes)

@@ -155,7 +155,7 @@ def test_a_client_that_signs_two_manifests_counts_with_the_recorded_one(federati
 
 @pytest.mark.parametrize(
     ("resigned", "cause"),
-    [(False, "not signed by the client in seat 7"), (True, "not sealed for this edge")],
+    [(False, "not signed by the client in seat 7"), (True, "not sealed for this key")],
 )
 def test_another_clients_upload_cannot_be_resent(federation, updates, resigned, cause):
     def tamper(upload, seeds):
@@ -174,7 +174,7 @@ def test_another_clients_upload_cannot_be_resent(federation, updates, resigned, 
     [
         (None, "round 1 is not the current round"),
         ("renumbered", "not signed by the client in seat 7"),
-        ("resigned", "not sealed for this edge"),
+        ("resigned", "not sealed for this key"),
     ],
 )
 def test_an_earlier_rounds_upload_cannot_be_resent(federation, updates, disguise, cause):

@@ -10,6 +10,7 @@ from fl_chain.errors import Refusal
 from fl_chain.node.edge import Edge
 from fl_chain.node.transport import GetModel, GetSeeds, GetShareOfSum, GetUpload, MemoryTransport
 from fl_chain.protocol import shares
+from fl_chain.protocol.boxes import SealingKey
 from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.measurements import Measurements, pack_words, unpack_words
@@ -161,8 +162,9 @@ def test_no_secret_reaches_the_chain_or_the_log(federation, updates, caplog):
     on_chain = b"".join(sent.raw for sent in federation.node.sent)
     secrets = [pack_words(embed(encode(update).direction))[:32] for update in updates]
     for party in federation.edges + federation.clients:
-        secrets += [party.identity.signing_secret, party.identity.sealing_secret]
+        secrets += [party.identity.signing_secret, party.identity.sealing_key.secret]
     for edge in federation.edges:
+        secrets.append(edge.state.sealing_keys.of_round(1).secret)
         secrets += [
             s for held in edge.state.inbox.held.values() for s in held.seeds.by_coalition.values()
         ]
@@ -184,27 +186,33 @@ def test_equal_updates_are_masked_afresh(federation, updates):
 
 def test_a_seed_goes_only_to_an_edge_outside_its_coalition_and_sealed(federation, updates):
     federation.begin(updates)
-    spy, holder = federation.edges[2], federation.edges[0]
+    spy, holder, reply_key = federation.edges[2], federation.edges[0], SealingKey()
     for coalitions in [((2,),), ((1,), (2,))]:
         with pytest.raises(Refusal, match="may not have the seed of a coalition that it is in"):
-            spy.transport.send(0, GetSeeds(1, 0, coalitions))
+            spy.transport.send(0, GetSeeds(1, 0, coalitions, reply_key.public))
     for coalitions in [((0,),), ((1,), (1,)), ((),)]:
         with pytest.raises(Refusal, match="repeats a seed, or names one"):
-            spy.transport.send(0, GetSeeds(1, 0, coalitions))
+            spy.transport.send(0, GetSeeds(1, 0, coalitions, reply_key.public))
 
     held = holder.state.inbox.held[0]
-    box = spy.transport.send(0, GetSeeds(1, 0, ((1,),)))
-    assert held.verified.unseal(box, spy.identity, [(1,)]).by_coalition == {
+    box = spy.transport.send(0, GetSeeds(1, 0, ((1,),), reply_key.public))
+    assert held.verified.unseal(box, reply_key, [(1,)]).by_coalition == {
         (1,): held.seeds.by_coalition[1,]
     }
-    with pytest.raises(Refusal, match="not sealed for this edge"):
-        held.verified.unseal(box, federation.edges[1].identity, [(1,)])
+    for edge in federation.edges:
+        for other in (edge.identity.sealing_key, edge.state.sealing_keys.of_round(1)):
+            with pytest.raises(Refusal, match="not sealed for this key"):
+                held.verified.unseal(box, other, [(1,)])
 
 
 def test_clients_and_strangers_get_nothing_that_is_for_edges(federation, updates):
     result = federation.aggregate(updates)
     stranger = MemoryTransport(Identity().address, lambda k: federation.edges[k].handler)
-    private = [GetSeeds(1, 0, ((1,),)), GetUpload(1, 0), GetShareOfSum(1, result.log.weights_hash)]
+    private = [
+        GetSeeds(1, 0, ((1,),), SealingKey().public),
+        GetUpload(1, 0),
+        GetShareOfSum(1, result.log.weights_hash),
+    ]
     for request in private:
         with pytest.raises(Refusal, match="only edges may send"):
             federation.clients[0].transport.send(0, request)

@@ -34,7 +34,8 @@ def begin(federation, updates, drawn):
         if updates[id_] is not None
     }
     model = federation.clients[0].fetch_model()
-    return status.invitation, model, clients, federation.parties.edges
+    keys = [edge.state.sealing_keys.of_round(status.round) for edge in federation.edges]
+    return status.invitation, model, clients, keys
 
 
 @pytest.mark.parametrize(

@@ -93,17 +93,18 @@ def test_an_upload_is_good_for_one_chain_and_contract(parties, other):
 def test_an_edge_can_open_its_own_seeds_and_no_others(parties):
     seeds = parties.draw(0)
     verified = verify(parties.invitation, parties.deal(seeds=seeds), 3)
-    coalitions, boxes = parties.thresholds.coalitions_without(2), verified.manifest.boxes
-    opened = verified.unseal(boxes[2], parties.edges[2], coalitions).by_coalition
+    coalitions, boxes = parties.seating.coalitions_without(2), verified.manifest.boxes
+    opened = verified.unseal(boxes[2], parties.keys[2], coalitions).by_coalition
     assert opened == {c: seed for c, seed in seeds.by_coalition.items() if c != (2,)}
     for box in (boxes[1], boxes[2][:10], bytes(len(boxes[2]))):
-        with pytest.raises(Refusal, match="not sealed for this edge"):
-            verified.unseal(box, parties.edges[2], coalitions)
+        with pytest.raises(Refusal, match="not sealed for this key"):
+            verified.unseal(box, parties.keys[2], coalitions)
 
 
 def test_secrets_stay_out_of_reprs(parties):
     seeds, identity = parties.draw(0), parties.clients[0]
     assert repr(identity) == "Identity()"
+    assert repr(parties.keys[0]) == "SealingKey()"
     assert repr(seeds) == f"Seeds(context={seeds.context!r})"
 
 
