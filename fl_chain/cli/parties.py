@@ -47,7 +47,8 @@ _REPEAT_SECONDS = 60
 
 
 class _NoRepeats(logging.Filter):
-    """A party tries again every moment, and would say the same each time."""
+    """Drops a log line that was written within the last minute. A party tries again every moment,
+    and would say the same each time."""
 
     def __init__(self) -> None:
         self._said: dict[str, float] = {}
@@ -78,7 +79,7 @@ def open_party(
 
 
 def _exit_on_signal() -> None:
-    """Any instant is a safe one to stop at, so there is nothing to finish first."""
+    """Makes SIGTERM end the program at once. A party is safe to stop at any instant."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 

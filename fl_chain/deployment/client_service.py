@@ -32,7 +32,8 @@ logger = logging.getLogger(__name__)
 
 
 def upload_seconds(seating: Seating) -> float:
-    """Time enough to get past e silent edges, twice over."""
+    """Returns how long a client waits for one edge: briefly enough to get past e silent edges,
+    twice over, before the deadline."""
     deadlines = seating.deadlines
     return max(deadlines.relay * 2 / 3, deadlines.upload / (2 * seating.thresholds.faulty + 2))
 
@@ -50,7 +51,8 @@ class ClientOptions:
 
 
 def run_client(party: Party, own: ClientOptions, state: Path | None, out: Path | None) -> Path:
-    """Gives the file of the final model."""
+    """Takes part in rounds until the federation stops. Saves the final model, to `out` or else in
+    the client's `state` folder, and returns its path."""
     party.join()
     with (
         party.state("client", state) as folder,
@@ -75,6 +77,8 @@ def run_client(party: Party, own: ClientOptions, state: Path | None, out: Path |
 
 
 class _Participant:
+    """Follows the chain for one client, and trains and uploads once in each round."""
+
     def __init__(self, party: Party, client: Client, own: ClientOptions, folder: Path) -> None:
         self._party, self._client, self._own, self._folder = party, client, own, folder
         self.id = party.client_id()
@@ -85,7 +89,8 @@ class _Participant:
         self._unreported: int | None = None
 
     def follow(self, status: Status) -> Model | None:
-        """Does what is due. Gives the final model, once that is confirmed."""
+        """Acts on the chain's latest status: logs how the last round went, and takes part in a new
+        one. Returns the final model once that is confirmed, and None until then."""
         if self._unreported and (self._unreported < status.round or not status.phase.running):
             self._report(self._unreported)
             self._unreported = None
@@ -108,6 +113,7 @@ class _Participant:
         return None
 
     def _take_part(self, status: Status) -> None:
+        """Trains and uploads, or resends the upload that it has signed for this round."""
         party, client = self._party, self._client
         if status.now > status.invitation.upload_by:
             raise UnusableUpdate("the deadline for uploads has passed")
@@ -129,6 +135,7 @@ class _Participant:
         logger.info("round %d: uploaded", status.round)
 
     def _update(self, status: Status) -> Floats:
+        """Returns this round's update, trained under the settings that the file has now."""
         if (settings := self._party.file.settings(self._own.settings)) != self._settings:
             self._load(settings)
         # After an aborted round the model is the same, and so is its update.
@@ -148,6 +155,7 @@ class _Participant:
         return self._trained[1]
 
     def _load(self, settings: Settings) -> None:
+        """Loads the client's data and model, and builds its site with its protections."""
         schema = self._party.file.plan.declared_schema
         workload = client_workload(settings, schema, self.id, self._own.has_data)
         for note in workload.notes:
@@ -161,6 +169,7 @@ class _Participant:
         self._trained = None
 
     def _report(self, number: int) -> None:
+        """Logs what became of this client's update in a round that is over."""
         contract = self._party.contract
         past = contract.past(number)
         log = contract.log(past, *OUTCOME_EVENTS, "RoundAborted")

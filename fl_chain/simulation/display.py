@@ -1,4 +1,4 @@
-"""A run on the terminal: a progress bar, and a line for each round."""
+"""Shows a run on the terminal: a progress bar, and a line for each round."""
 
 import shlex
 from collections.abc import Sequence
@@ -27,6 +27,8 @@ def _scores(record: RoundRecord) -> list[str]:
 
 
 class Display:
+    """Prints a run's progress, unless it is not `visible`. The bar shows within a `with` block."""
+
     def __init__(self, settings: SimulationSettings, visible: bool) -> None:
         self._settings = settings
         # No markup and no wrapping: paths and reasons are shown as they are.
@@ -51,6 +53,7 @@ class Display:
             self._bar.stop()
 
     def start(self, contract: str | None, workload: Workload, attackers: Sequence[int]) -> None:
+        """Prints what is about to run: the task, the parties and the attackers."""
         settings, counts = self._settings, self._settings.thresholds
         for note in workload.notes:
             self.print(note)
@@ -73,9 +76,11 @@ class Display:
             self.print(f"attackers {listed}: {attack}{beyond * (risk >= 0.0005)}")
 
     def working(self, rounds_done: int, trained: float) -> None:
+        """Moves the bar. `trained` is the fraction of this round's clients that have trained."""
         self._bar.update(self._task, completed=rounds_done + trained / 2)
 
     def round(self, record: RoundRecord) -> None:
+        """Prints a round's line."""
         total = self._settings.rounds
         parts = [f"round {record.round:>{len(str(total))}}/{total}"]
         parts += _scores(record)
@@ -96,6 +101,7 @@ class Display:
         self.print("  ".join(parts) + list_by(record.reasons))
 
     def finish(self, run: Run) -> None:
+        """Prints the final scores, and where the run is saved."""
         self.print("final " + ", ".join([*_scores(run.rounds[-1]), f"model {run.model_hash}"]))
         if run.owners:
             verified = sum(owner["verified"] for owner in run.owners)

@@ -1,4 +1,4 @@
-"""What a training run reports."""
+"""The records that a training run returns: one for each round, and one for the whole run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,8 @@ from fl_chain.simulation.result import RoundResult
 
 @dataclass(frozen=True, kw_only=True)
 class RoundRecord:
-    """One entry of `rounds`, in `Run` and in summary.json; docs/simulation.md describes it."""
+    """Says what happened in one round, and how its model scored. It is an entry of `rounds`, in
+    `Run` and in summary.json; docs/simulation.md describes each field."""
 
     round: int
     accuracy: float | None = None
@@ -36,10 +37,12 @@ class RoundRecord:
 
     @classmethod
     def load(cls, entry: Mapping[str, Any]) -> "RoundRecord":
+        """Reads a record from its entry in summary.json."""
         return cls(**{**entry, "reasons": {int(c): why for c, why in entry["reasons"].items()}})
 
     @classmethod
     def of(cls, result: RoundResult) -> "RoundRecord":
+        """Makes the record of a round that the protocol played, as yet without scores."""
         return cls(
             round=result.round,
             invited=result.invited,
@@ -58,8 +61,11 @@ class RoundRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """The scores are the last round's; None without a test set. `model` is a torch module or, for
-    Flower clients without one, their list of arrays."""
+    """The result of `simulate`: the final model, its scores and each round's record.
+
+    The scores are None without a test set. `model` is a torch module or, for Flower clients without
+    one, their list of arrays.
+    """
 
     accuracy: float | None
     auc: float | None

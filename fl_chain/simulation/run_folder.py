@@ -1,4 +1,5 @@
-"""The files that a run leaves. The summary is written last, and says how far the run has come."""
+"""Writes a run's folder, and reads it back to resume. The summary is written last, and says how far
+the run has come."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,12 +27,15 @@ _FREE_TO_CHANGE = {"rounds", "train.device", "ray"}
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A run as of its last committed round. `transactions` counts those on its chain."""
+
     model: Model
     records: list[RoundRecord]
     transactions: int
 
 
 def check_usable(path: Path, resume: bool) -> None:
+    """Refuses a folder that holds anything, except a run that is to be resumed."""
     names = {entry.name for entry in path.iterdir()} - {_LOCK} if path.is_dir() else set()
     if resume and SUMMARY in names:
         return
@@ -45,7 +49,11 @@ def check_usable(path: Path, resume: bool) -> None:
 
 
 class RunFolder:
-    """`about` describes the run: its settings, and what tells its data and first model apart."""
+    """Keeps a run's folder up to date, and locks it against other runs within a `with` block.
+
+    `about` goes into the summary. It has the run's settings, and fingerprints of its data and first
+    model, by which a resumed run is known to be the same one.
+    """
 
     def __init__(self, path: Path, resume: bool, about: Mapping[str, Any]) -> None:
         self.path, self._resume, self._about = path, resume, dict(about)
@@ -70,7 +78,8 @@ class RunFolder:
         self._lock.release()
 
     def checkpoint(self) -> Checkpoint | None:
-        """The last committed round of an earlier run. What came after it is dropped."""
+        """Returns where an earlier run in this folder stopped, or None if there was none. Whatever
+        it wrote after its last committed round is dropped."""
         if (summary := read_summary(self.path)) is None:
             return None
         self._check_same_run(summary)
@@ -89,6 +98,7 @@ class RunFolder:
         return Checkpoint(model, list(map(RoundRecord.load, summary["rounds"])), self._transactions)
 
     def parties(self) -> Parties:
+        """Loads the keys of an earlier run's parties."""
         try:
             keys = json.loads((self.path / _KEYS).read_bytes())
             if keys["format"] != _KEYS_FORMAT:
@@ -100,6 +110,7 @@ class RunFolder:
         return Parties(owner, *others)
 
     def start(self, federation: LocalFederation | None, schema: Schema | None) -> None:
+        """Stores what no round changes: the schema and the parties' keys."""
         if schema:
             write_durably(self.path / _SCHEMA, schema.dumps().encode())
         self._about["contract"] = federation and federation.address
@@ -115,9 +126,11 @@ class RunFolder:
             self._archive = archive.Archive(self.path, federation.contract, self._transactions)
 
     def save_chain(self) -> int:
+        """Stores the chain's new transactions, and returns the count of all that are stored."""
         return self._archive.update() if self._archive else 0
 
     def save(self, model: Model, records: Sequence[RoundRecord]) -> None:
+        """Stores the chain, the model and the summary, so that the run can resume from here."""
         scores = ("accuracy", "auc", "r2", "loss")
         document = {
             "format": SUMMARY_FORMAT,
@@ -132,6 +145,7 @@ class RunFolder:
         publish_draft(self.path / MODEL)
 
     def _check_same_run(self, summary: Mapping[str, Any]) -> None:
+        """Refuses to resume a run that had other settings, other data or another first model."""
         old, new = summary["settings"], self._about["settings"]
         for key in sorted((old.keys() | new.keys()) - _FREE_TO_CHANGE):
             if old.get(key) != new.get(key):

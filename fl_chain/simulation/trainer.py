@@ -1,4 +1,4 @@
-"""The clients' side of a run: honest training, the attack, and testing the result."""
+"""Plays the clients' side of a run: honest training, the attack, and testing the result."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -36,8 +36,11 @@ _VALIDATION_EXAMPLES = 100
 
 
 class Trainer:
-    """All randomness depends on the seed, the client and `commits`, the count of committed models:
-    so an aborted round changes no later one."""
+    """Chooses a run's attackers and mark owners, gathers each round's updates, and scores models.
+
+    Its randomness depends on the seed, the client and `commits`, the count of committed models, so
+    an aborted round changes no later one.
+    """
 
     def __init__(self, settings: SimulationSettings, defence: Defence, workload: Workload) -> None:
         self._settings, self._defence, self._workload = settings, defence, workload
@@ -72,6 +75,7 @@ class Trainer:
             self._accountants += filter(None, [protected.accountant])
 
     def findings(self, model: Model) -> list[dict[str, Any]]:
+        """Tests `model` for each owner's watermark. The list is empty before the first commit."""
         learner = self._workload.learner
         if not self._marks or learner is None or self.pool.bound is None:
             return []
@@ -80,7 +84,8 @@ class Trainer:
     def updates(
         self, train: Train, aggregator: Aggregator, commits: int, done: Callable[[float], None]
     ) -> dict[ClientId, Update]:
-        """Each invited client's update, or why it has none. `done` hears of progress."""
+        """Returns each invited client's update, or the reason why it has none. `done` is called
+        with the fraction of the clients that have trained."""
         invited, hostile = aggregator.invited(), set(self.attackers)
         clients = [client for client in invited if client not in hostile]
         updates: dict[ClientId, Update] = {}
@@ -100,6 +105,8 @@ class Trainer:
         return {client: updates[client] for client in invited}
 
     def context(self, model: Model, commits: int) -> Context:
+        """Builds what a plaintext rule or an attack may use beside the updates: f, seeded
+        randomness and, given a test set, a function that scores an update of `model`."""
         seed, hostile = self._settings.seed, self._settings.thresholds.hostile
         learner, test = self._workload.learner, self._workload.test
         rng = np.random.default_rng([seed, 4, commits])
@@ -137,6 +144,7 @@ class Trainer:
     def _hostile_updates(
         self, train: Train, attackers: list[ClientId], honest: Floats, model: Model, commits: int
     ) -> dict[ClientId, Update]:
+        """Runs the attack, which sees the `honest` updates, and returns each attacker's own."""
         assert self._attack is not None
 
         def own_updates(poison: Poison | None) -> Floats:

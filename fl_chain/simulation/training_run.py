@@ -1,4 +1,4 @@
-"""A whole training run."""
+"""Plays a whole training run: sets up the parties, plays the rounds, and saves the results."""
 
 import copy
 import time
@@ -83,13 +83,14 @@ def simulate(
 
 
 def simulate_from(settings: SimulationSettings, options: Options) -> Run:
-    """A run whose model and data the settings name."""
+    """Plays a run whose model and data the settings name, as `fl-chain simulate` does."""
     defence, workload = check(settings, options), load_workload(settings)
     return _run(settings.with_clients(len(workload.sites)), defence, workload, options)
 
 
 def check(settings: SimulationSettings, options: Options) -> Defence:
-    """Refuses what it can before data is loaded. Gives the rule as an attacker can try it."""
+    """Refuses bad settings and options before any data is loaded. Returns the rule as a Python
+    function, on which an attacker can try its updates."""
     if options.out:
         check_usable(options.out, options.resume)
     elif options.resume:
@@ -111,7 +112,8 @@ def _run(
     options: Options,
     unused: tuple[str, ...] = (),
 ) -> Run:
-    """`unused` are the beginnings of settings that arguments have replaced."""
+    """Plays every round that is still missing. Settings whose keys begin with one of `unused` stay
+    out of the summary, as `simulate`'s arguments have replaced them."""
     trainer = Trainer(settings, defence, workload)
     with ExitStack() as stack:
         folder = checkpoint = None
@@ -180,6 +182,7 @@ def _run(
 def _round(
     aggregator: Aggregator, trainer: Trainer, train: Train, commits: int, display: Display
 ) -> tuple[Model, RoundRecord]:
+    """Trains the invited clients and aggregates. Returns the new model and the round's record."""
     start = time.perf_counter()
     updates = trainer.updates(train, aggregator, commits, partial(display.working, commits))
     training = time.perf_counter() - start
@@ -201,6 +204,7 @@ def _round(
 def _about(
     settings: SimulationSettings, unused: tuple[str, ...], workload: Workload, trainer: Trainer
 ) -> dict[str, Any]:
+    """Describes the run for its summary."""
     flat = {key: value for key, value in settings.flat().items() if not key.startswith(unused)}
     return {
         "attackers": trainer.attackers,
@@ -213,6 +217,7 @@ def _about(
 def _federation(
     settings: SimulationSettings, options: Options, earlier: RunFolder | None, stack: ExitStack
 ) -> LocalFederation:
+    """Starts a federation on a new chain, or on the replayed chain of an `earlier` run."""
     rpc, restored = options.rpc, None
     if earlier:
         contract = stack.enter_context(restore_chain(earlier.path))

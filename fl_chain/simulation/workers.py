@@ -1,4 +1,4 @@
-"""The clients' sites, and where their training runs: in this process, or on a Ray cluster."""
+"""Runs the simulated clients' training, in this process or on a Ray cluster."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,8 @@ from fl_chain.simulation.ray_cluster import connected
 from fl_chain.simulation.settings import SimulationSettings
 
 Update = Floats | UnusableUpdate
-# Some clients' updates, in their order: of the model that each is given, after so many commits.
+# Trains some clients, and yields their updates in order. It takes the clients, a function that
+# gives each one's model, the count of committed models, and a poison for their data.
 Train = Callable[
     [Sequence[ClientId], Callable[[ClientId], Model], int, Poison | None], Iterator[Update]
 ]
@@ -28,8 +29,11 @@ Train = Callable[
 
 @dataclass
 class SitePool:
-    """`bound` is the hash of the first model that a round committed: watermarks' labels follow from
-    it. `classes` is None for a regression."""
+    """Holds every client's site, and runs each one's local training.
+
+    `classes` is the count of classes, or None for a regression. `bound` is the hash of the first
+    model that a round committed, from which watermarks' labels follow.
+    """
 
     settings: SimulationSettings
     sites: list[Site]
@@ -40,6 +44,7 @@ class SitePool:
         return self.bound
 
     def train(self, client: ClientId, model: Model, commits: int, poison: Poison | None) -> Update:
+        """Returns one client's update, or the reason why it has none."""
         site = self.sites[client] if poison is None else self._poisoned(client, poison)
         try:
             return local_update(site, model, self.settings.seed, client, commits)
@@ -47,6 +52,7 @@ class SitePool:
             return reason
 
     def _poisoned(self, client: ClientId, poison: Poison) -> Site:
+        """Returns an attacker's site with `poison` applied to its data."""
         attack, site = self.settings.attack, self.sites[client]
         if not isinstance(site, DatasetSite):
             raise InputError(f"{name_of(attack.name)} cannot reach a Flower client's data")
@@ -60,7 +66,8 @@ class SitePool:
 
 @contextmanager
 def workers(pool: SitePool) -> Iterator[Train]:
-    """Wherever a site trains, it has the same seed and the same count of threads."""
+    """Yields the function that trains the pool's sites: here, or on Ray if the settings name a
+    cluster. A site has the same seed and count of threads in both, so its update is the same."""
     settings = pool.settings
     if settings.ray is None:
         yield lambda clients, model_of, *job: (pool.train(c, model_of(c), *job) for c in clients)
@@ -97,6 +104,7 @@ def _train_remotely(
     bound: bytes | None,
     threads: int,
 ) -> Update:
+    """Trains one client, as a Ray task."""
     pool = _fetched(shipped[0])
     pool.bound = bound
     torch.set_num_threads(threads)
@@ -106,7 +114,7 @@ def _train_remotely(
 
 @lru_cache(maxsize=1)
 def _fetched(reference: Any) -> SitePool:
-    """Once for each worker."""
+    """Fetches the pool from Ray's object store, once for each worker."""
     import ray
 
     pool: SitePool = ray.get(reference)

@@ -20,8 +20,8 @@ from fl_chain.watermark.marking import MarkingSite, key_shape
 
 @dataclass(frozen=True)
 class Marking:
-    """A mark to embed. `bound_hash` gives the hash that its labels follow from, once that model
-    is committed."""
+    """A watermark for a site to embed. `bound_hash` returns the hash of the model from which its
+    labels follow, or None until that model is committed."""
 
     key: Key
     bound_hash: Callable[[], bytes | None]
