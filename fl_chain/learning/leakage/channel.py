@@ -1,26 +1,13 @@
 """Draws Gaussian noise and shapes it as the natural, the white or the personalised channel."""
 
-import os
 from dataclasses import dataclass
-from math import pi, sqrt
+from math import sqrt
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fl_chain.learning.leakage.covariance import Covariance
-from fl_chain.sharing.prg import Stream
-
-
-def secret_normal(count: int) -> Tensor:
-    """Draws standard normal values that no seed can reproduce. They come, by the Box–Muller
-    transform, from a key that the operating system gives and that is then forgotten."""
-    half = -(-count // 2)
-    bits = Stream(os.urandom(32)).read(8 * half).view(np.int32)
-    radius, angle = torch.from_numpy(bits).float().abs_().add_(0.5).mul_(2.0**-31).view(2, half)
-    radius.log_().clamp_(max=0).mul_(-2).sqrt_()
-    angle.mul_(2 * pi)
-    return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
+from fl_chain.learning.secret_noise import secret_normal
 
 
 def covariance_of(rows: Tensor, weights: Tensor | None = None) -> Covariance:
