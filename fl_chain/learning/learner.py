@@ -94,21 +94,21 @@ class Learner:
             config = {"round": number, "device": self._device}
             config |= {"rate": recipe.rate, "batch": recipe.batch, "epochs": recipe.epochs}
             takes_config = "config" in inspect.signature(recipe.function).parameters
-            trained = recipe.function(
-                module, examples.dataset, **({"config": config} if takes_config else {})
-            )
-            module.zero_grad()  # or one client's gradients would reach the next
-            module = trained if isinstance(trained, nn.Module) else module
-        else:
-            objective = self.objective or self.infer_objective(examples)
-            step = stepper(self.trainable, recipe)
-            for indices in islice(_batches(len(examples), recipe), recipe.steps):
-                batch = examples.batch(indices)
-                inputs, targets = self._widen(batch) if self._widen else batch
-                loss = objective.loss(self.outputs(module.train(), inputs), targets)
-                step(gradients := torch.autograd.grad(loss, self.trainable, allow_unused=True))
-                if self._follow:
-                    step(self._follow(module, gradients))
+            with state.structure_kept(module):
+                trained = recipe.function(
+                    module, examples.dataset, **({"config": config} if takes_config else {})
+                )
+                trained = trained if isinstance(trained, nn.Module) else module
+                return model.update_to(state.tensors_of(trained))
+        objective = self.objective or self.infer_objective(examples)
+        step = stepper(self.trainable, recipe)
+        for indices in islice(_batches(len(examples), recipe), recipe.steps):
+            batch = examples.batch(indices)
+            inputs, targets = self._widen(batch) if self._widen else batch
+            loss = objective.loss(self.outputs(module.train(), inputs), targets)
+            step(gradients := torch.autograd.grad(loss, self.trainable, allow_unused=True))
+            if self._follow:
+                step(self._follow(module, gradients))
         return model.update_to(state.tensors_of(module))
 
     @contextmanager
@@ -141,7 +141,7 @@ class Learner:
         with torch.no_grad():
             return self.objective.scores((self.outputs(module, x), y) for x, y in batches)
 
-    def outputs(self, module: nn.Module, inputs: Inputs) -> Tensor:
+    def outputs(self, module: Callable[..., object], inputs: Inputs) -> Tensor:
         """Calls the module on `inputs`, and takes the tensor of scores from whatever it returns."""
         listed = [inputs] if isinstance(inputs, Tensor) else inputs
         named = listed if isinstance(listed, dict) else {}

@@ -1,6 +1,7 @@
 """Moves weights between a torch module and the numpy arrays of a `Model`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -23,6 +24,27 @@ def arrays_of(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[np.generic]]:
 
 def load(module: nn.Module, tensors: Tensors) -> None:
     module.load_state_dict({name: _to_torch(tensor) for name, tensor in tensors.items()})
+
+
+@contextmanager
+def structure_kept(module: nn.Module) -> Iterator[None]:
+    """Takes off a module whatever hooks, attributes and gradients a `with` block has put on it.
+
+    One module serves every round, and in a simulation every client. What a user's training leaves
+    on it, such as the hooks of Opacus, would break the next training or carry data into it.
+    """
+    parts: list[object] = [*module.modules(), *module.parameters()]
+    tables = [vars(part) for part in parts]
+    # torch keeps a module's hooks, parameters and children in dictionaries among its attributes.
+    tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
+    copies = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, copy in zip(tables, copies, strict=True):
+            table.clear()
+            table.update(copy)
+        module.zero_grad()
 
 
 def snapshot(module: nn.Module, rehearse: Callable[[], object] | None = None) -> Model:
