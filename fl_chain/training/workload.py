@@ -18,7 +18,7 @@ from fl_chain.learning.examples import DatasetExamples, Examples, all_targets, f
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.objective import Scores
-from fl_chain.learning.randomness import seeded
+from fl_chain.learning.randomness import agreed, seeded
 from fl_chain.learning.sites import DatasetSite, Site
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
@@ -119,7 +119,8 @@ def build_workload(
         if make_module is None:
             learner, (first, names) = None, flower.first_model(flowers[0])
         else:
-            learner = Learner(make_module(), recipe)
+            with agreed(settings.seed):  # it may have random constants that no model file holds
+                learner = Learner(make_module(), recipe)
             # Users' own training needs no loss from here, and may take data of any form.
             tried = [] if recipe.function else sorted(data.values(), key=len, reverse=True)
             studied = _study(learner, [*filter(len, tried)] or filter(None, [test]))
