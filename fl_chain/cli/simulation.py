@@ -42,7 +42,8 @@ def simulate(
     data.image_size, data.schema, flower.client, flower.config.NAME,
     attack.name, attack.fraction, attack.samples, watermark.owners,
     watermark.method, watermark.strength, watermark.triggers, leakage.kappa,
-    leakage.channel, leakage.weights, leakage.fresh, leakage.budget.
+    leakage.channel, leakage.weights, leakage.fresh, leakage.budget,
+    privacy.epsilon, privacy.delta, privacy.clip.
 
     \b
     Examples:

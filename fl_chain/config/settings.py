@@ -28,6 +28,11 @@ from fl_chain.errors import InputError
 from fl_chain.protocol.parameters import Thresholds, invited_of
 from fl_chain.protocol.rules import DEFAULT_RULE, RULES
 
+FLOWER_IS_NOT_COVERED = (
+    "privacy.epsilon cannot cover a Flower client, which keeps its data to itself: give the model "
+    "and the data instead, or run Opacus in its fit"
+)
+
 
 def _split(value: object) -> str:
     text = "".join(str(value).lower().split())
@@ -62,6 +67,10 @@ def _numbers_or_file(value: Any) -> object:
     if value is None or str(value).endswith(".npy"):
         return value and str(value)
     return tuple(map(float, as_names(value.tolist() if hasattr(value, "tolist") else value)))
+
+
+def _none_by_name(value: object) -> object:
+    return None if str(value).strip().lower() == "none" else value
 
 
 _lower = BeforeValidator(
@@ -137,6 +146,25 @@ class LeakageSettings(Section):
         return self
 
 
+class PrivacySettings(Section):
+    """A client's budget of differential privacy for the whole run, and DP-SGD's clipping norm."""
+
+    epsilon: Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(_none_by_name)] = None
+    delta: Number = Field(default=1e-5, gt=0, lt=1)
+    clip: Number = Field(default=4, gt=0)
+
+    @property
+    def declined(self) -> bool:
+        """Whether `epsilon` is set to none, as opposed to left out."""
+        return self.epsilon is None and "epsilon" in self.model_fields_set
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.epsilon is None and self.model_fields_set and not self.declined:
+            raise ValueError("it does nothing without privacy.epsilon")
+        return self
+
+
 class Settings(Section):
     """Who takes part and what they train. docs/simulation.md describes each key."""
 
@@ -157,6 +185,7 @@ class Settings(Section):
     flower: FlowerSettings = FlowerSettings()
     watermark: WatermarkSettings = WatermarkSettings()
     leakage: LeakageSettings = LeakageSettings()
+    privacy: PrivacySettings = PrivacySettings()
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> Self:
@@ -217,4 +246,25 @@ class Settings(Section):
             raise InputError(f"train.momentum is for sgd and rmsprop, not {self.train.optimiser}")
         if self.task not in ("auto", self.known_task):
             raise InputError(f"train.loss={self.train.loss} is not for a {self.task}")
+        if self.privacy.epsilon is not None:
+            self._check_with_privacy()
         _ = self.thresholds  # checks the counts
+
+    def _check_with_privacy(self) -> None:
+        if self.train.function:
+            raise InputError(
+                "privacy.epsilon cannot cover a train.function, which reads the data in its own "
+                "way: use train.loss and train.optimiser instead, or run Opacus in the function"
+            )
+        if self.flower.client:
+            raise InputError(FLOWER_IS_NOT_COVERED)
+        if self.leakage.kappa:
+            raise InputError(
+                "privacy.epsilon cannot cover leakage.kappa, whose noise is shaped by all the "
+                "examples at once: set only one of them"
+            )
+        if self.watermark.method != "least-norm":
+            raise InputError(
+                f"privacy.epsilon cannot cover watermark.method={self.watermark.method}, which "
+                "changes the training steps: use least-norm"
+            )

@@ -9,7 +9,7 @@ from fl_chain.errors import InputError
 
 # The beginnings of keys. The counts of members and the rule are on the chain in their own right.
 _AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
-_LOCAL = ("train.device", "data.", "flower.client", "leakage.", "watermark.")
+_LOCAL = ("train.device", "data.", "flower.client", "leakage.", "privacy.", "watermark.")
 
 
 class DeploymentSettings(Settings):

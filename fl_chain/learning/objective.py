@@ -35,26 +35,31 @@ class Objective:
     """A model's task and its loss `function`.
 
     `classes` is None for a regression. A `binary` model gives one score for each yes-or-no answer:
-    a logit if `threshold` is 0, or a probability if it is ½.
+    a logit if `threshold` is 0, or a probability if it is ½. The loss is `guessed` if the targets'
+    values chose it, and not the settings and the shapes alone.
     """
 
     classes: int | None
     binary: bool
     threshold: float
     function: Callable[[Tensor, Tensor], Tensor]
+    guessed: bool = False
 
     @classmethod
     def of(cls, loss: Loss, task: str, outputs: Tensor, targets: Tensor) -> "Objective":
         """Infers whatever the settings `loss` and `task` leave on "auto", from one batch's outputs
         and the client's targets."""
         one_per_target = outputs[0].numel() == targets[0].numel()
+        guessed = one_per_target and loss == task == "auto"
         if task == "auto":
             regression = _is_regression(loss, one_per_target, targets)
         else:
             regression = task == "regression"
         if regression:
             chosen = _NAMED[loss] if isinstance(loss, str) and loss in REGRESSION_LOSSES else loss
-            return cls(None, False, 0, functional.mse_loss if isinstance(chosen, str) else chosen)
+            return cls(
+                None, False, 0, functional.mse_loss if isinstance(chosen, str) else chosen, guessed
+            )
 
         # One-hot rows name one class of several; other rows of 0 and 1 are several yes-or-nos.
         one_hot = outputs[0].numel() > 1 and one_per_target and bool((targets.sum(1) == 1).all())
@@ -73,10 +78,17 @@ class Objective:
         else:
             function = functional.binary_cross_entropy_with_logits
         classes = 2 if binary else _classes_second(outputs, targets).shape[1]
-        return cls(classes, binary, 0.5 * probabilities, function)
+        if one_per_target and outputs[0].numel() > 1:
+            guessed = loss == "auto" or (loss == "cross-entropy" and binary)
+        return cls(classes, binary, 0.5 * probabilities, function, guessed)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.function(*self._aligned(outputs, targets))
+
+    def unchecked_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Returns the loss for targets that have passed `check_targets`. It does not branch on
+        their values, so `torch.vmap` can take it."""
+        return self.function(*self._shaped(outputs, targets))
 
     def scores(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Scores:
         """Scores a model from the outputs and targets of each batch of a test set."""
@@ -110,19 +122,15 @@ class Objective:
         auc = _mean_auc(torch.cat(ranked).numpy(), positive.reshape(len(truth), -1).numpy())
         return Scores(accuracy, auc, loss=mean_loss)
 
-    def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives outputs and targets the shapes and types that the loss needs, or raises
-        `InputError`. It never broadcasts, as a column of outputs against a row of targets gives a
-        wrong loss silently."""
-        outputs = outputs.float() if outputs.element_size() < 4 else outputs
-        targets = targets.to(outputs.device)
+    def check_targets(self, outputs: Tensor, targets: Tensor) -> None:
+        """Raises `InputError` unless the targets fit the outputs' shape, and are valid classes."""
         if outputs.numel() == targets.numel():
             if self.binary and not bool(((targets >= 0) & (targets <= 1)).all()):
                 raise InputError(
                     "the model gives one score for each target, so the classes must be 0 and 1: "
                     "give a score for each class, or set task=regression"
                 )
-            return outputs, targets.reshape(outputs.shape).to(outputs.dtype)
+            return
         if self.classes is None or self.binary or outputs.numel() != self.classes * targets.numel():
             raise InputError(
                 f"the model's outputs have shape {tuple(outputs.shape)}, which does not fit "
@@ -130,15 +138,27 @@ class Objective:
             )
         if targets.is_floating_point() and not bool((targets == targets.round()).all()):
             raise InputError("a class must be a whole number; a regression needs one output each")
-        outputs = _classes_second(outputs, targets)
-        classes = targets.long().reshape(outputs.shape[:1] + outputs.shape[2:])
+        classes = targets.long()
         low, high = map(int, classes.where(classes != _IGNORED, 0).aminmax())
         if low < 0 or high >= self.classes:
             raise InputError(
                 f"the data has the class {low if low < 0 else high}, but the model scores only "
                 f"classes 0 to {self.classes - 1}"
             )
-        return outputs, classes
+
+    def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        self.check_targets(outputs, targets)
+        return self._shaped(outputs, targets)
+
+    def _shaped(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives outputs and targets the shapes and types that the loss needs. It never broadcasts,
+        as a column of outputs against a row of targets gives a wrong loss silently."""
+        outputs = outputs.float() if outputs.element_size() < 4 else outputs
+        targets = targets.to(outputs.device)
+        if outputs.numel() == targets.numel():
+            return outputs, targets.reshape(outputs.shape).to(outputs.dtype)
+        outputs = _classes_second(outputs, targets)
+        return outputs, targets.long().reshape(outputs.shape[:1] + outputs.shape[2:])
 
 
 _IGNORED = -100  # the target that torch's losses skip, as for padding

@@ -14,6 +14,10 @@ from fl_chain.protocol.model import Model
 logger = logging.getLogger(__name__)
 
 
+class BudgetSpent(UnusableUpdate):
+    """Raised when one more use of its data would exceed a client's privacy or leakage budget."""
+
+
 class Site(Protocol):
     """Anything that can train the committed model on one client's data."""
 
@@ -37,7 +41,8 @@ def local_update(site: Site, model: Model, seed: int, client: int, commits: int)
     """Runs one client's training under seeded randomness, and returns its update.
 
     The randomness depends on `commits`, the count of committed models, so an aborted round changes
-    no later one. Any failure becomes an `UnusableUpdate`, as one site's trouble must not stop the
+    no later one. Within `randomness.secret`, as in a deployed client, it is secret and fresh for
+    every call. Any failure becomes an `UnusableUpdate`, as one site's trouble must not stop the
     others.
     """
     try:

@@ -90,6 +90,8 @@ class Display:
             parts.append(f"triggers {record.trigger_accuracy:.0%}")
         if record.leakage is not None:
             parts.append(f"leakage {record.leakage:.3g} nats")
+        if record.epsilon is not None:
+            parts.append(f"epsilon {record.epsilon:.2f}")
         parts.append(f"flagged {_listed(record.flagged)}")
         if record.filtering != "full":
             parts.append(f"filtering {record.filtering}")

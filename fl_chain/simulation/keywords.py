@@ -53,6 +53,12 @@ class LeakageKeywords(TypedDict, total=False):
     budget: float | None
 
 
+class PrivacyKeywords(TypedDict, total=False):
+    epsilon: float | None
+    delta: float
+    clip: float
+
+
 class Keywords(TypedDict, total=False):
     """Every setting but `model` and `data.*`, which `simulate` takes as arguments."""
 
@@ -74,3 +80,4 @@ class Keywords(TypedDict, total=False):
     attack: AttackKeywords | Attack
     watermark: WatermarkKeywords
     leakage: LeakageKeywords
+    privacy: PrivacyKeywords

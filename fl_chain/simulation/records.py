@@ -23,6 +23,7 @@ class RoundRecord:
     backdoor: float | None = None
     trigger_accuracy: float | None = None
     leakage: float | None = None
+    epsilon: float | None = None
     invited: list[ClientId] = field(repr=False)
     flagged: list[ClientId]
     rejected: list[ClientId] = field(default_factory=list)

@@ -18,6 +18,7 @@ from fl_chain.protocol.model import Model
 from fl_chain.runs import MODEL, SECRETS, SUMMARY, SUMMARY_FORMAT, read_summary
 from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
+from fl_chain.simulation.settings import SimulationSettings
 
 _KEYS, _KEYS_FORMAT = f"{SECRETS}/keys.json", 1
 _SCHEMA, _LOCK = "schema.json", ".lock"
@@ -146,12 +147,18 @@ class RunFolder:
 
     def _check_same_run(self, summary: Mapping[str, Any]) -> None:
         """Refuses to resume a run that had other settings, other data or another first model."""
-        old, new = summary["settings"], self._about["settings"]
-        for key in sorted((old.keys() | new.keys()) - _FREE_TO_CHANGE):
+        new, defaults = self._about["settings"], SimulationSettings().flat()
+        # An earlier release stored none of the settings that came after it.
+        old = {key: defaults.get(key) for key in new} | summary["settings"]
+        free = set(_FREE_TO_CHANGE)
+        if old["privacy.epsilon"] and new["privacy.epsilon"]:  # the accounts carry over
+            free.add("privacy.epsilon")
+        for key in sorted(old.keys() - free):
             if old.get(key) != new.get(key):
                 raise InputError(
                     f"the run in {self.path} has {key}={old.get(key)}, not {new.get(key)}: a "
-                    "resumed run may change only rounds, train.device and ray"
+                    "resumed run may change only rounds, train.device, ray and the size of a "
+                    "privacy.epsilon"
                 )
         for part, digest in self._about["fingerprints"].items():
             if summary["fingerprints"][part] != digest:

@@ -1,6 +1,7 @@
 """Plays the clients' side of a run: honest training, the attack, and testing the result."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
@@ -20,11 +21,13 @@ from fl_chain.lab.poison import BACKDOOR_CLASS, Poison, plain, stamp
 from fl_chain.lab.view import View
 from fl_chain.learning.examples import Batch, read_all
 from fl_chain.learning.leakage.accountant import Accountant
+from fl_chain.learning.privacy.account import PrivacyAccount
 from fl_chain.learning.randomness import seeded
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.simulation.aggregators import Aggregator
+from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.workers import SitePool, Train, Update
 from fl_chain.training.protections import Marking, protect
@@ -61,18 +64,34 @@ class Trainer:
         )
         self._marks = list[OwnedKey]()
         self._accountants: list[Accountant] = []
+        self._privacy_accounts: list[PrivacyAccount] = []
 
-    def protect(self, marks: list[OwnedKey], secrets: Path | None) -> None:
-        """Gives each honest site its noise and, for a mark owner, its mark."""
+    def protect(
+        self, marks: list[OwnedKey], secrets: Path | None, earlier: Sequence[RoundRecord] = ()
+    ) -> None:
+        """Gives each honest site its noise and, for a mark owner, its mark. A resumed run's privacy
+        accounts must cover its `earlier` rounds."""
         sites, self._marks = self.pool.sites, marks
         markings = {mark.client: Marking(mark.key, self.pool.bound_hash) for mark in marks}
+        taken_part = Counter(c for record in earlier for c in {*record.invited} - {*record.absent})
         for client in self._honest:
-            folder = secrets and secrets / f"leakage-{client}"
             protected = protect(
-                sites[client], self._workload, self._settings, folder, markings.get(client)
+                sites[client],
+                self._workload,
+                self._settings,
+                secrets and secrets / f"leakage-{client}",
+                markings.get(client),
+                secrets and secrets / f"privacy-{client}.json",
             )
             sites[client] = protected.site
             self._accountants += filter(None, [protected.accountant])
+            if protected.private:
+                protected.private.account.check_covers(taken_part[client], "start a new run")
+                self._privacy_accounts.append(protected.private.account)
+
+    def epsilon(self) -> float | None:
+        """Returns the greatest ε that an honest client has spent, or None without a budget."""
+        return max((account.spent for account in self._privacy_accounts), default=None)
 
     def findings(self, model: Model) -> list[dict[str, Any]]:
         """Tests `model` for each owner's watermark. The list is empty before the first commit."""

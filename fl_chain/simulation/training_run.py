@@ -97,6 +97,11 @@ def check(settings: SimulationSettings, options: Options) -> Defence:
         raise InputError("resume needs out, the folder of the run")
     if options.resume and options.rpc:
         raise InputError("a resumed run goes on from its folder, on a private Anvil: leave out rpc")
+    if settings.ray and settings.privacy.epsilon:
+        raise InputError(
+            "privacy.epsilon needs each client's account in one place, and Ray copies sites to "
+            "its workers: leave out ray"
+        )
     find_attack(settings.attack.name)
     if not settings.private:
         return find_defence(settings.rule)
@@ -134,7 +139,7 @@ def _run(
                 find_defence(settings.rule), model, len(records), settings
             )
         marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
-        trainer.protect(marks, options.out and options.out / SECRETS)
+        trainer.protect(marks, options.out and options.out / SECRETS, records)
         trainer.pool.bound = bytes.fromhex(records[0].model_hash) if records else None
         if folder:
             folder.start(federation, workload.schema)
@@ -197,7 +202,7 @@ def _round(
         )
         raise failure from next(filter(None, causes), None)
     return aggregator.model_of(ClientId(0)), replace(
-        record, seconds={"training": training, **record.seconds}
+        record, epsilon=trainer.epsilon(), seconds={"training": training, **record.seconds}
     )
 
 

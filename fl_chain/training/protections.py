@@ -1,4 +1,4 @@
-"""Adds to a site what its client has asked for: noise on its data, and a mark in its updates."""
+"""Adds to a site what its client has asked for: DP-SGD or noised data, and a watermark."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fl_chain.config.settings import Settings
+from fl_chain.config.settings import FLOWER_IS_NOT_COVERED, Settings
 from fl_chain.errors import InputError
 from fl_chain.learning.leakage.accountant import Accountant
 from fl_chain.learning.leakage.noisy_site import Budget, NoisySite
+from fl_chain.learning.privacy.account import PrivacyAccount
+from fl_chain.learning.privacy.private_site import PrivateSite
 from fl_chain.learning.sites import DatasetSite, Site
 from fl_chain.protocol.parameters import Address
 from fl_chain.training.workload import Workload
@@ -29,18 +31,30 @@ class Marking:
 
 @dataclass(frozen=True)
 class ProtectedSite:
-    """A site with its protections on. `accountant` counts its leakage, if it is noised."""
+    """A site with its protections on. `accountant` counts its leakage, if its data is noised.
+    `private` is its DP-SGD, with the privacy account, if it has a privacy budget."""
 
     site: Site
     accountant: Accountant | None
+    private: PrivateSite | None
 
 
 def protect(
-    site: Site, workload: Workload, settings: Settings, folder: Path | None, mark: Marking | None
+    site: Site,
+    workload: Workload,
+    settings: Settings,
+    folder: Path | None,
+    mark: Marking | None,
+    privacy_account: Path | None = None,
 ) -> ProtectedSite:
-    """Wraps a site in the noise that `leakage.*` asks for, and then in its mark. `folder` keeps
-    the noised data and the account."""
+    """Wraps a site in the noise that `privacy.*` or `leakage.*` asks for, and then in its mark.
+
+    `folder` keeps the noised data and the leakage account, and the file `privacy_account` what
+    DP-SGD has spent. Without them, nothing is stored.
+    """
     accountant = None
+    if private := _private_site(site, workload, settings, privacy_account):
+        site = private
     if budget := budget_of(settings):
         if not isinstance(site, DatasetSite):
             raise InputError("leakage.kappa cannot reach a Flower client's data")
@@ -53,7 +67,30 @@ def protect(
         if given.method != "least-norm" and (settings.train.function or settings.flower.client):
             raise InputError(f"watermark.method={given.method} needs the built-in training")
         site = MarkingSite(site, learner, mark.key, mark.bound_hash, given.method, given.strength)
-    return ProtectedSite(site, accountant)
+    return ProtectedSite(site, accountant, private)
+
+
+def _private_site(
+    site: Site, workload: Workload, settings: Settings, path: Path | None
+) -> PrivateSite | None:
+    given = settings.privacy
+    if given.epsilon is None:
+        if path and path.exists() and not given.declined:
+            raise InputError(
+                f"{path} is a privacy account, and training without noise would void its promise: "
+                "set privacy.epsilon, to none if you mean that"
+            )
+        return None
+    if not isinstance(site, DatasetSite):
+        raise InputError(FLOWER_IS_NOT_COVERED)
+    return PrivateSite(
+        site,
+        workload.first,
+        PrivacyAccount(path, given.epsilon, given.delta),
+        clip=given.clip,
+        rounds=settings.rounds,
+        chance=settings.thresholds.clients / settings.clients,
+    )
 
 
 def budget_of(settings: Settings) -> Budget | None:

@@ -3,16 +3,11 @@
 import json
 from pathlib import Path
 
-from fl_chain.errors import InputError, UnusableUpdate
+from fl_chain.errors import InputError
 from fl_chain.files import write_durably
+from fl_chain.learning.sites import BudgetSpent
 
 _FORMAT = 1
-
-
-class BudgetSpent(UnusableUpdate):
-    """Raised when one more use of the data would exceed the client's leakage budget."""
-
-    pass
 
 
 class Accountant:

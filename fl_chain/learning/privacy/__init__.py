@@ -1,0 +1,1 @@
+"""Differential privacy for a site's examples, by DP-SGD: see docs/differential-privacy.md."""
