@@ -49,10 +49,11 @@ fl-chain deploy federation.toml --key owner.json
 
 echo "== Edges and clients start; their logs are in $work"
 for n in 1 2 3 4 5; do fl-chain edge federation.toml --key edge$n.json 2>edge$n.log & done
+# --reproducible gives the simulation's randomness. A real client leaves it out, to keep its own secret.
 clients=()
 for n in 1 2 3 4 5 6; do
     fl-chain client federation.toml --key hospital$n.json --data sites/hospital$n.csv \
-        --out hospital$n.safetensors 2>hospital$n.log &
+        --reproducible --out hospital$n.safetensors 2>hospital$n.log &
     clients+=($!)
 done
 for n in 1 2 3 4 5; do

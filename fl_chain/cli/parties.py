@@ -149,14 +149,21 @@ def client(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The final model; by default in its state.")
     ] = None,
+    reproducible: Annotated[
+        bool,
+        typer.Option(
+            "--reproducible",
+            help="Train with a simulation's public randomness; on a local chain only.",
+        ),
+    ] = False,
     rpc: Rpc = None,
     passphrase_file: PassphraseFile = None,
     verbose: Verbose = False,
 ) -> None:
     """Train on your own data in every round, and save the final model.
 
-    --set takes what concerns this client alone: data.*, leakage.*, watermark.*, train.device
-    and flower.client.
+    --set takes what concerns this client alone: data.*, privacy.*, leakage.*, watermark.*,
+    train.device and flower.client.
     """
     from fl_chain.config.loading import layers
     from fl_chain.deployment.client_service import ClientOptions, run_client
@@ -168,7 +175,7 @@ def client(
     if out and not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent} to save the model in")
     _exit_on_signal()
-    saved = run_client(party, ClientOptions(local, mark), state, out)
+    saved = run_client(party, ClientOptions(local, mark, reproducible), state, out)
     print(f"the federation has stopped; its model is saved in {saved}")
 
 

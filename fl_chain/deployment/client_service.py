@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,8 @@ from fl_chain.deployment.training import client_workload
 from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
 from fl_chain.files import write_durably
-from fl_chain.learning.leakage.accountant import BudgetSpent
-from fl_chain.learning.randomness import seeded
-from fl_chain.learning.sites import Site, local_update
+from fl_chain.learning.randomness import secret, seeded
+from fl_chain.learning.sites import BudgetSpent, Site, local_update
 from fl_chain.node.client import Client
 from fl_chain.node.storage import uploads_on_disk
 from fl_chain.protocol.encoding import Floats
@@ -40,10 +40,12 @@ def upload_seconds(seating: Seating) -> float:
 
 @dataclass(frozen=True)
 class ClientOptions:
-    """What a client brings: its own settings, and perhaps the file of a watermark key."""
+    """What a client brings: its own settings, and perhaps the file of a watermark key. A
+    `reproducible` client trains with a simulation's randomness, which anyone can regenerate."""
 
     settings: Sequence[Mapping[str, Any]]
     mark: Path | None = None
+    reproducible: bool = False
 
     @property
     def has_data(self) -> bool:
@@ -54,7 +56,13 @@ def run_client(party: Party, own: ClientOptions, state: Path | None, out: Path |
     """Takes part in rounds until the federation stops. Saves the final model, to `out` or else in
     the client's `state` folder, and returns its path."""
     party.join()
+    if own.reproducible and not party.on_local_chain():
+        raise InputError(
+            "--reproducible lets anyone regenerate this client's randomness, so it is only for "
+            "chain 1337 or 31337 at a loopback address: leave it out"
+        )
     with (
+        nullcontext() if own.reproducible else secret(),
         party.state("client", state) as folder,
         party.transport(folder / "downloads", upload_seconds) as link,
     ):
@@ -82,7 +90,7 @@ class _Participant:
     def __init__(self, party: Party, client: Client, own: ClientOptions, folder: Path) -> None:
         self._party, self._client, self._own, self._folder = party, client, own, folder
         self.id = party.client_id()
-        self._trained: tuple[object, Floats] | None = None
+        self._trained: tuple[Invitation, Floats] | None = None
         self._key = own_key(party, own.mark) if own.mark else None
         self._load(party.file.settings(own.settings))
         self._done: Invitation | None = None
@@ -138,8 +146,9 @@ class _Participant:
         """Returns this round's update, trained under the settings that the file has now."""
         if (settings := self._party.file.settings(self._own.settings)) != self._settings:
             self._load(settings)
-        # After an aborted round the model is the same, and so is its update.
-        if self._trained is None or self._trained[0] != (status.model_hash, status.commits):
+        # Kept for another try in this round only. After an abort the model is the same, but the
+        # same update again would let others measure it in new directions.
+        if self._trained is None or self._trained[0] != status.invitation:
             model, workload = self._client.fetch_model(status), self._workload
             if workload.test is not None:
                 with seeded(settings.seed):
@@ -148,10 +157,20 @@ class _Participant:
                         status.commits,
                         ", ".join(workload.scores(model, status.commits).shown()),
                     )
+            if self._private:
+                # The file's count may be out of date, and the chain's is 0 while the owner pauses.
+                self._private.rounds = max(settings.rounds, status.models)
             update = local_update(self._site, model, settings.seed, self.id, status.commits)
-            self._trained = (status.model_hash, status.commits), update
+            self._trained = status.invitation, update
             if self._accountant:
                 logger.info("%g nats of each example are let out so far", self._accountant.spent)
+            if account := self._private and self._private.account:
+                logger.info(
+                    "trained with a noise multiplier of %g; epsilon %.2f of %g is spent",
+                    account.history[-1].noise_multiplier,
+                    account.spent,
+                    account.epsilon,
+                )
         return self._trained[1]
 
     def _load(self, settings: Settings) -> None:
@@ -161,12 +180,25 @@ class _Participant:
         for note in workload.notes:
             logger.info("%s", note)
         mark = Marking(self._key, bound_hash(self._party, self._key)) if self._key else None
-        protected = protect(workload.sites[0], workload, settings, self._folder / "leakage", mark)
-        self._accountant = protected.accountant
+        kept = self._folder
+        protected = protect(
+            workload.sites[0], workload, settings, kept / "leakage", mark, kept / "privacy.json"
+        )
+        if protected.private:
+            remedy = "enrol as a new client, which spends a second budget on the same data"
+            protected.private.account.check_covers(self._rounds_taken_part(), remedy)
+        self._accountant, self._private = protected.accountant, protected.private
         self._settings: Settings = settings
         self._workload: Workload = workload
         self._site: Site = protected.site
         self._trained = None
+
+    def _rounds_taken_part(self) -> int:
+        """Counts the rounds that recorded an upload of this client, under any of its keys. The
+        chain knows them even if the client's state is lost."""
+        contract = self._party.contract
+        rounds = map(contract.past, range(1, contract.status().round + 1))
+        return sum(self.id in map(past.seating.id_of, past.recorded) for past in rounds)
 
     def _report(self, number: int) -> None:
         """Logs what became of this client's update in a round that is over."""

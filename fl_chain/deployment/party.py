@@ -94,9 +94,13 @@ class Party(Reader):
                 return id_
         raise InputError(f"{self.key} is {self.account}, which is not enrolled as a client")
 
-    def refuse_public_keys(self) -> None:
+    def on_local_chain(self) -> bool:
+        """Whether the chain is one for development, on this machine."""
         local = is_loopback(urlsplit(self.node.url).hostname or "")
-        if local and self.node.chain_id in _LOCAL_CHAINS:
+        return local and self.node.chain_id in _LOCAL_CHAINS
+
+    def refuse_public_keys(self) -> None:
+        if self.on_local_chain():
             return
         public = {self.identity.address, *self.file.names} & development_accounts()
         if is_guessable(self.identity):

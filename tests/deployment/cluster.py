@@ -144,6 +144,7 @@ class Cluster:
     def start(self, name, *options, lying=False):
         path = f"{name}.toml" if self.wired else self.path
         role = ["edge"] if name.startswith("edge") else ["client", "--data", f"{name}.npz"]
+        role += ["--reproducible"] * name.startswith("client")
         self._spawn(name, [*role, path, "--key", f"{name}.json", *options], lying)
 
     def kill(self, name):
