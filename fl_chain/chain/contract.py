@@ -1,6 +1,6 @@
 """Typed bindings of `Federation.sol` and `SealedFederation.sol`, of this release or an earlier."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -164,6 +164,12 @@ class FederationContract(Deployed):
         present, round_ = self._call("status"), self._call("getRound", number)
         struct = present | {"number": number, "phase": round_["stage"], "round": round_}
         return Status.decode(struct, self._seating(round_["seating"]))
+
+    def rounds(self) -> Iterator[Status]:
+        """Each round that this contract has played, as `past` gives it. A successor's first is the
+        one after its predecessor's last."""
+        first = self.lineage[-2].status().round + 1 if len(self.lineage) > 1 else 1
+        return map(self.past, range(first, self.status().round + 1))
 
     def log(self, status: Status, *events: str) -> RoundLog:
         """The named events, or all, of the round that `status` describes, up to its block."""

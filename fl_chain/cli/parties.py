@@ -47,7 +47,8 @@ _REPEAT_SECONDS = 60
 
 
 class _NoRepeats(logging.Filter):
-    """A party tries again every moment, and would say the same each time."""
+    """Drops a log line that was written within the last minute. A party tries again every moment,
+    and would say the same each time."""
 
     def __init__(self) -> None:
         self._said: dict[str, float] = {}
@@ -78,7 +79,7 @@ def open_party(
 
 
 def _exit_on_signal() -> None:
-    """Any instant is a safe one to stop at, so there is nothing to finish first."""
+    """Makes SIGTERM end the program at once. A party is safe to stop at any instant."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
@@ -151,14 +152,21 @@ def client(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The final model; by default in its state.")
     ] = None,
+    reproducible: Annotated[
+        bool,
+        typer.Option(
+            "--reproducible",
+            help="Train with a simulation's public randomness; on a local chain only.",
+        ),
+    ] = False,
     rpc: Rpc = None,
     passphrase_file: PassphraseFile = None,
     verbose: Verbose = False,
 ) -> None:
     """Train on your own data in every round, and save the final model.
 
-    --set takes what concerns this client alone: data.*, leakage.*, watermark.*, train.device
-    and flower.client.
+    --set takes what concerns this client alone: data.*, privacy.*, leakage.*, watermark.*,
+    train.device and flower.client.
     """
     from fl_chain.config.loading import layers
     from fl_chain.deployment.client_service import ClientOptions, run_client
@@ -170,7 +178,7 @@ def client(
     if out and not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent} to save the model in")
     _exit_on_signal()
-    saved = run_client(party, ClientOptions(local, mark), state, out)
+    saved = run_client(party, ClientOptions(local, mark, reproducible), state, out)
     print(f"the federation has stopped; its model is saved in {saved}")
 
 

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,8 @@ from fl_chain.deployment.training import client_workload, first_model
 from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
 from fl_chain.files import write_durably
-from fl_chain.learning.leakage.accountant import BudgetSpent
-from fl_chain.learning.randomness import seeded
-from fl_chain.learning.sites import Site, local_update
+from fl_chain.learning.randomness import secret, seeded
+from fl_chain.learning.sites import BudgetSpent, Site, local_update
 from fl_chain.node.client import Client
 from fl_chain.node.storage import uploads_on_disk
 from fl_chain.protocol.encoding import Floats
@@ -34,17 +33,20 @@ logger = logging.getLogger(__name__)
 
 
 def upload_seconds(seating: Seating) -> float:
-    """Time enough to get past e silent edges, twice over."""
+    """Returns how long a client waits for one edge: briefly enough to get past e silent edges,
+    twice over, before the deadline."""
     deadlines = seating.deadlines
     return max(deadlines.relay * 2 / 3, deadlines.upload / (2 * seating.thresholds.faulty + 2))
 
 
 @dataclass(frozen=True)
 class ClientOptions:
-    """What a client brings: its own settings, and perhaps the file of a watermark key."""
+    """What a client brings: its own settings, and perhaps the file of a watermark key. A
+    `reproducible` client trains with a simulation's randomness, which anyone can regenerate."""
 
     settings: Sequence[Mapping[str, Any]]
     mark: Path | None = None
+    reproducible: bool = False
 
     @property
     def has_data(self) -> bool:
@@ -52,7 +54,8 @@ class ClientOptions:
 
 
 def run_client(party: Party, own: ClientOptions, state: Path | None, out: Path | None) -> Path:
-    """Gives the file of the final model."""
+    """Takes part in rounds until the federation stops. Saves the final model, to `out` or else in
+    the client's `state` folder, and returns its path."""
     while (saved := _take_part_in(party, own, state, out)) is None:
         pass
     return saved
@@ -63,7 +66,13 @@ def _take_part_in(
 ) -> Path | None:
     """Follows one set of contracts. None means that the party's file names their successors."""
     party.join()
+    if own.reproducible and not party.is_on_local_chain:
+        raise InputError(
+            "--reproducible lets anyone regenerate this client's randomness, so it is only for "
+            "chain 1337 or 31337 at a loopback address: leave it out"
+        )
     with (
+        nullcontext() if own.reproducible else secret(),
         party.state("client", state) as folder,
         party.transport(folder / "downloads", upload_seconds) as link,
     ):
@@ -88,6 +97,8 @@ def _take_part_in(
 
 
 class _Participant:
+    """Follows the chain for one client, and trains and uploads once in each round."""
+
     def __init__(self, party: Party, client: Client, own: ClientOptions, folder: Path) -> None:
         self._party, self._client, self._own, self._folder = party, client, own, folder
         self.id, self._consent = party.client_id(), FileConsent(party, folder)
@@ -95,14 +106,15 @@ class _Participant:
         self._is_admitted = client.upload is not None
         if not self._is_admitted:
             check_version_1(party)
-        self._trained: tuple[object, Floats] | None = None
+        self._trained: tuple[Invitation, Floats] | None = None
         self._key = own_key(party, own.mark) if own.mark else None
         self._load(party.file.settings(own.settings))
         self._done: Invitation | None = None
         self._unreported: int | None = None
 
     def follow(self, status: Status) -> Model | None:
-        """Does what is due. Gives the final model, once that is confirmed."""
+        """Acts on the chain's latest status: logs how the last round went, and takes part in a new
+        one. Returns the final model once that is confirmed, and None until then."""
         if self._unreported and (self._unreported < status.round or not status.phase.running):
             self._report(self._unreported)
             self._unreported = None
@@ -125,6 +137,7 @@ class _Participant:
         return None
 
     def _take_part(self, status: Status) -> None:
+        """Trains and uploads, or resends the upload that it has signed for this round."""
         party, client = self._party, self._client
         if status.now > status.invitation.upload_by:
             raise UnusableUpdate("the deadline for uploads has passed")
@@ -154,10 +167,12 @@ class _Participant:
             yield first_model(file.settings(), file.plan.declared_schema, False, None)
 
     def _update(self, status: Status) -> Floats:
+        """Returns this round's update, trained under the settings that the file has now."""
         if (settings := self._party.file.settings(self._own.settings)) != self._settings:
             self._load(settings)
-        # After an aborted round the model is the same, and so is its update.
-        if self._trained is None or self._trained[0] != (status.model_hash, status.commits):
+        # Kept for another try in this round only. After an abort the model is the same, but the
+        # same update again would let others measure it in new directions.
+        if self._trained is None or self._trained[0] != status.invitation:
             model, workload = self._client.fetch_model(status), self._workload
             if workload.test is not None:
                 with seeded(settings.seed):
@@ -166,26 +181,50 @@ class _Participant:
                         status.commits,
                         ", ".join(workload.scores(model, status.commits).shown()),
                     )
+            if self._private:
+                # The file's count may be out of date, and the chain's is 0 while the owner pauses.
+                self._private.rounds = max(settings.rounds, status.models)
             update = local_update(self._site, model, settings.seed, self.id, status.commits)
-            self._trained = (status.model_hash, status.commits), update
+            self._trained = status.invitation, update
             if self._accountant:
                 logger.info("%g nats of each example are let out so far", self._accountant.spent)
+            if account := self._private and self._private.account:
+                logger.info(
+                    "trained with a noise multiplier of %g; epsilon %.2f of %g is spent",
+                    account.history[-1].noise_multiplier,
+                    account.spent,
+                    account.epsilon,
+                )
         return self._trained[1]
 
     def _load(self, settings: Settings) -> None:
+        """Loads the client's data and model, and builds its site with its protections."""
         schema = self._party.file.plan.declared_schema
         workload = client_workload(settings, schema, self.id, self._own.has_data)
         for note in workload.notes:
             logger.info("%s", note)
         mark = Marking(self._key, bound_hash(self._party, self._key)) if self._key else None
-        protected = protect(workload.sites[0], workload, settings, self._folder / "leakage", mark)
-        self._accountant = protected.accountant
+        kept = self._folder
+        protected = protect(
+            workload.sites[0], workload, settings, kept / "leakage", mark, kept / "privacy.json"
+        )
+        if protected.private:
+            remedy = "enrol as a new client, which spends a second budget on the same data"
+            protected.private.account.check_covers(self._rounds_taken_part(), remedy)
+        self._accountant, self._private = protected.accountant, protected.private
         self._settings: Settings = settings
         self._workload: Workload = workload
         self._site: Site = protected.site
         self._trained = None
 
+    def _rounds_taken_part(self) -> int:
+        """Counts the rounds that recorded an upload of this client, under any of its keys. The
+        chain knows them even if the client's state is lost."""
+        rounds = (past for contract in self._party.contract.lineage for past in contract.rounds())
+        return sum(self.id in map(past.seating.id_of, past.recorded) for past in rounds)
+
     def _report(self, number: int) -> None:
+        """Logs what became of this client's update in a round that is over."""
         contract = self._party.contract
         past = contract.past(number)
         log = contract.log(past, *OUTCOME_EVENTS, "RoundAborted")

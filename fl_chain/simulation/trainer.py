@@ -1,6 +1,7 @@
-"""The clients' side of a run: honest training, the attack, and testing the result."""
+"""Plays the clients' side of a run: honest training, the attack, and testing the result."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
@@ -20,11 +21,13 @@ from fl_chain.lab.poison import BACKDOOR_CLASS, Poison, plain, stamp
 from fl_chain.lab.view import View
 from fl_chain.learning.examples import Batch, read_all
 from fl_chain.learning.leakage.accountant import Accountant
+from fl_chain.learning.privacy.account import PrivacyAccount
 from fl_chain.learning.randomness import seeded
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.simulation.aggregators import Aggregator
+from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.workers import SitePool, Train, Update
 from fl_chain.training.protections import Marking, protect
@@ -36,8 +39,11 @@ _VALIDATION_EXAMPLES = 100
 
 
 class Trainer:
-    """All randomness depends on the seed, the client and `commits`, the count of committed models:
-    so an aborted round changes no later one."""
+    """Chooses a run's attackers and mark owners, gathers each round's updates, and scores models.
+
+    Its randomness depends on the seed, the client and `commits`, the count of committed models, so
+    an aborted round changes no later one.
+    """
 
     def __init__(self, settings: SimulationSettings, defence: Defence, workload: Workload) -> None:
         self._settings, self._defence, self._workload = settings, defence, workload
@@ -58,20 +64,37 @@ class Trainer:
         )
         self._marks = list[OwnedKey]()
         self._accountants: list[Accountant] = []
+        self._privacy_accounts: list[PrivacyAccount] = []
 
-    def protect(self, marks: list[OwnedKey], secrets: Path | None) -> None:
-        """Gives each honest site its noise and, for a mark owner, its mark."""
+    def protect(
+        self, marks: list[OwnedKey], secrets: Path | None, earlier: Sequence[RoundRecord] = ()
+    ) -> None:
+        """Gives each honest site its noise and, for a mark owner, its mark. A resumed run's privacy
+        accounts must cover its `earlier` rounds."""
         sites, self._marks = self.pool.sites, marks
         markings = {mark.client: Marking(mark.key, self.pool.bound_hash) for mark in marks}
+        taken_part = Counter(c for record in earlier for c in {*record.invited} - {*record.absent})
         for client in self._honest:
-            folder = secrets and secrets / f"leakage-{client}"
             protected = protect(
-                sites[client], self._workload, self._settings, folder, markings.get(client)
+                sites[client],
+                self._workload,
+                self._settings,
+                secrets and secrets / f"leakage-{client}",
+                markings.get(client),
+                secrets and secrets / f"privacy-{client}.json",
             )
             sites[client] = protected.site
             self._accountants += filter(None, [protected.accountant])
+            if protected.private:
+                protected.private.account.check_covers(taken_part[client], "start a new run")
+                self._privacy_accounts.append(protected.private.account)
+
+    def epsilon(self) -> float | None:
+        """Returns the greatest ε that an honest client has spent, or None without a budget."""
+        return max((account.spent for account in self._privacy_accounts), default=None)
 
     def findings(self, model: Model) -> list[dict[str, Any]]:
+        """Tests `model` for each owner's watermark. The list is empty before the first commit."""
         learner = self._workload.learner
         if not self._marks or learner is None or self.pool.bound is None:
             return []
@@ -80,7 +103,8 @@ class Trainer:
     def updates(
         self, train: Train, aggregator: Aggregator, commits: int, done: Callable[[float], None]
     ) -> dict[ClientId, Update]:
-        """Each invited client's update, or why it has none. `done` hears of progress."""
+        """Returns each invited client's update, or the reason why it has none. `done` is called
+        with the fraction of the clients that have trained."""
         invited, hostile = aggregator.invited(), set(self.attackers)
         clients = [client for client in invited if client not in hostile]
         updates: dict[ClientId, Update] = {}
@@ -100,6 +124,8 @@ class Trainer:
         return {client: updates[client] for client in invited}
 
     def context(self, model: Model, commits: int) -> Context:
+        """Builds what a plaintext rule or an attack may use beside the updates: f, seeded
+        randomness and, given a test set, a function that scores an update of `model`."""
         seed, hostile = self._settings.seed, self._settings.thresholds.hostile
         learner, test = self._workload.learner, self._workload.test
         rng = np.random.default_rng([seed, 4, commits])
@@ -137,6 +163,7 @@ class Trainer:
     def _hostile_updates(
         self, train: Train, attackers: list[ClientId], honest: Floats, model: Model, commits: int
     ) -> dict[ClientId, Update]:
+        """Runs the attack, which sees the `honest` updates, and returns each attacker's own."""
         assert self._attack is not None
 
         def own_updates(poison: Poison | None) -> Floats:

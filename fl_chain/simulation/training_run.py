@@ -1,4 +1,4 @@
-"""A whole training run."""
+"""Plays a whole training run: sets up the parties, plays the rounds, and saves the results."""
 
 import copy
 import time
@@ -83,19 +83,25 @@ def simulate(
 
 
 def simulate_from(settings: SimulationSettings, options: Options) -> Run:
-    """A run whose model and data the settings name."""
+    """Plays a run whose model and data the settings name, as `fl-chain simulate` does."""
     defence, workload = check(settings, options), load_workload(settings)
     return _run(settings.with_clients(len(workload.sites)), defence, workload, options)
 
 
 def check(settings: SimulationSettings, options: Options) -> Defence:
-    """Refuses what it can before data is loaded. Gives the rule as an attacker can try it."""
+    """Refuses bad settings and options before any data is loaded. Returns the rule as a Python
+    function, on which an attacker can try its updates."""
     if options.out:
         check_usable(options.out, options.resume)
     elif options.resume:
         raise InputError("resume needs out, the folder of the run")
     if options.resume and options.rpc:
         raise InputError("a resumed run goes on from its folder, on a private Anvil: leave out rpc")
+    if settings.ray and settings.privacy.epsilon:
+        raise InputError(
+            "privacy.epsilon needs each client's account in one place, and Ray copies sites to "
+            "its workers: leave out ray"
+        )
     find_attack(settings.attack.name)
     if not settings.private:
         return find_defence(settings.rule)
@@ -111,7 +117,8 @@ def _run(
     options: Options,
     unused: tuple[str, ...] = (),
 ) -> Run:
-    """`unused` are the beginnings of settings that arguments have replaced."""
+    """Plays every round that is still missing. Settings whose keys begin with one of `unused` stay
+    out of the summary, as `simulate`'s arguments have replaced them."""
     trainer = Trainer(settings, defence, workload)
     with ExitStack() as stack:
         folder = checkpoint = None
@@ -132,7 +139,7 @@ def _run(
                 find_defence(settings.rule), model, len(records), settings
             )
         marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
-        trainer.protect(marks, options.out and options.out / SECRETS)
+        trainer.protect(marks, options.out and options.out / SECRETS, records)
         trainer.pool.bound = bytes.fromhex(records[0].model_hash) if records else None
         if folder:
             folder.start(federation, workload.schema)
@@ -180,6 +187,7 @@ def _run(
 def _round(
     aggregator: Aggregator, trainer: Trainer, train: Train, commits: int, display: Display
 ) -> tuple[Model, RoundRecord]:
+    """Trains the invited clients and aggregates. Returns the new model and the round's record."""
     start = time.perf_counter()
     updates = trainer.updates(train, aggregator, commits, partial(display.working, commits))
     training = time.perf_counter() - start
@@ -194,13 +202,14 @@ def _round(
         )
         raise failure from next(filter(None, causes), None)
     return aggregator.model_of(ClientId(0)), replace(
-        record, seconds={"training": training, **record.seconds}
+        record, epsilon=trainer.epsilon(), seconds={"training": training, **record.seconds}
     )
 
 
 def _about(
     settings: SimulationSettings, unused: tuple[str, ...], workload: Workload, trainer: Trainer
 ) -> dict[str, Any]:
+    """Describes the run for its summary."""
     flat = {key: value for key, value in settings.flat().items() if not key.startswith(unused)}
     return {
         "attackers": trainer.attackers,
@@ -213,6 +222,7 @@ def _about(
 def _federation(
     settings: SimulationSettings, options: Options, earlier: RunFolder | None, stack: ExitStack
 ) -> LocalFederation:
+    """Starts a federation on a new chain, or on the replayed chain of an `earlier` run."""
     rpc, restored = options.rpc, None
     if earlier:
         contract = stack.enter_context(restore_chain(earlier.path))
