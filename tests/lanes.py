@@ -20,6 +20,8 @@ SLOW = (
     "simulation/test_lab_runs.py",
     "watermark/test_watermarks.py",
     "deployment/test_network.py",
+    "deployment/test_consent.py",
+    "deployment/test_upgrade.py",
 )
 
 

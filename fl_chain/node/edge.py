@@ -8,7 +8,7 @@ from fl_chain.chain.finality import Finality
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, Reverted
 from fl_chain.node.consent import AnyTerms, Consent
-from fl_chain.node.edge_state import EdgeState
+from fl_chain.node.edge_state import KEPT_MODELS, EdgeState
 from fl_chain.node.handler import RequestHandler
 from fl_chain.node.opening import Opening
 from fl_chain.node.scheduler import Scheduler, SequentialScheduler
@@ -90,7 +90,7 @@ class Edge:
             self.state.forget_before(_oldest_needed(confirmed), confirmed.model_hash)
             if status.seating.kind.sealed:
                 needed = {self.contract.sealed_status(s).memory_hash for s in (status, confirmed)}
-                self.state.memories.forget_before(confirmed.round - 1, needed)
+                self.state.memories.forget_before(confirmed.round - KEPT_MODELS, needed)
 
     def announce_keys(self, status: Status) -> bool:
         """Sees that the chain has this edge's sealing keys for the coming rounds."""

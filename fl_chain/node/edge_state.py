@@ -20,7 +20,7 @@ from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address
 from fl_chain.sharing.blobs import Blob
 
-_KEPT_MODELS = 4
+KEPT_MODELS = 4
 
 
 class EdgeState:
@@ -117,7 +117,7 @@ class EdgeState:
             # The journal's write comes last: on a full disk, these deletions make room for it.
             delete_before(self.storage.uploads, number)
             self.sealing_keys.erase_before(number)
-            for key in self.storage.models.list_keys()[:-_KEPT_MODELS]:
+            for key in self.storage.models.list_keys()[:-KEPT_MODELS]:
                 if key[1] not in (self.status.model_hash.hex(), confirmed_model.hex()):
                     self.storage.models.delete(key)
             self.journal.forget_before(number)

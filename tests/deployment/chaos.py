@@ -1,4 +1,4 @@
-"""Real processes under seeded faults: `make chaos`, or `python -m tests.deployment.chaos N SEED`.
+"""Sealed rounds under seeded faults: `make chaos`, or `python -m tests.deployment.chaos N SEED`.
 
 Each bout waits for a phase, and then strikes one edge, one client and sometimes the chain. The seed
 fixes the faults; where in a phase each one lands is left to the scheduler.
@@ -6,6 +6,7 @@ fixes the faults; where in a phase each one lands is left to the scheduler.
 
 import random
 import resource
+import shutil
 import signal
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from tests.deployment.cluster import Cluster
 from tests.deployment.oracle import wrongs
 
 DEADLINES = {"upload": 5, "relay": 3, "resolve": 15}
-# The MLP on this many inputs is too large for one request, so its uploads go as parcels.
+# The MLP on this many inputs is too large for one request, so its uploads go as transfers.
 FEATURES = 1100
 PHASES = list(map(Phase, range(Phase.RECORDING, Phase.OPENING + 1)))
 
@@ -44,6 +45,7 @@ class Chaos:
         phase, seconds = self.draw(*PHASES), rng.choice([0.1, 0.5, 1, 2, 3, 7])
         edge_faults = (
             self.kill,
+            self.lost_state,
             self.kill,
             self.partition,
             self.lying_edge,
@@ -80,6 +82,14 @@ class Chaos:
     @contextmanager
     def kill(self, name):
         self.cluster.kill(name)
+        yield
+        self.restart(name)
+
+    @contextmanager
+    def lost_state(self, name):
+        """With it go the edge's uploads, its sealing keys, its models and the rule's memory."""
+        self.cluster.kill(name)
+        shutil.rmtree(self.cluster.state(name))
         yield
         self.restart(name)
 
@@ -207,7 +217,9 @@ def run(faults, seed, folder):
     )
     for ending, count in endings.most_common():
         print(f"{count} rounds {ending}")
-    print(f"{sum(len(log.named) for log in logs)} lies named", *found, sep="\n")
+    resets = sum(len(log.args("MemoryReset")) for log in logs)
+    print(f"{sum(len(log.named) for log in logs)} lies named, {resets} resets of the memory")
+    print(*found, sep="\n", end="\n" * bool(found))
     print(f"{chaos.struck.total()} faults, {len(found)} wrong")
     return found
 

@@ -88,6 +88,7 @@ class Programs:
     def start(self, name, *options, lying=False):
         path = f"{name}.toml" if self.wired else self.path
         role = ["edge"] if name.startswith("edge") else ["client", "--data", f"{name}.npz"]
+        role += ["--reproducible"] * name.startswith("client")
         self.spawn(name, [*role, path, "--key", f"{name}.json", *options], lying)
 
     def kill(self, name):
@@ -189,7 +190,7 @@ class Cluster(Programs):
             fund(self.node, identity.address)
         if name.startswith("edge"):
             url = self.reserve_url(name)
-        card = card_of(identity, name, url)
+        card = card_of(identity, name, url, auditor=name.startswith("auditor"))
         (self.folder / f"{name}.card.toml").write_text(tomlkit.dumps(card))
         return card
 

@@ -77,7 +77,7 @@ def test_the_owner_changes_members_and_terms_while_rounds_go_on(tmp_path):
         cluster.owner("remove", "CLIENT0", "edge0")
         cluster.owner("rotate", "client1", "client1b.card.toml")
         assert "must be from 0 to 1" in cluster.owner("set", "hostile_clients=2", fails=True)
-        assert "only a new deployment" in cluster.owner("set", "faulty_edges=0", fails=True)
+        assert "only `fl-chain owner upgrade`" in cluster.owner("set", "faulty_edges=0", fails=True)
         cluster.kill("edge0")
         clients = ["client1b", *cluster.clients[2:], "client6"]
         cluster.start("edge5")
@@ -125,7 +125,7 @@ def test_a_client_does_not_share_with_edges_that_its_file_lacks(tmp_path):
         for name in cluster.clients:
             cluster.await_log(name, "is only on the chain")
             assert not list((cluster.state(name) / "uploads").glob(f"{number}-*"))
-        for name in cluster.clients:  # no restart is needed
+        for name in cluster.clients + cluster.edges[:4]:  # no restart is needed
             (tmp_path / f"{name}.toml").write_text(cluster.path.read_text())
         cluster.wait(lambda status: status.round > number)
         assert cluster.contract.past(number).phase == Phase.COMMITTED
@@ -169,12 +169,20 @@ def deployed(tmp_path_factory):
             'relay = "1m"',
             "deadlines.relay is '60 s' in the file but '4 s' on the chain",
         ),
-        ("format = 1", "train.rate = 0.5", "train.rate is 0.5 in the file but 0.1 on the chain"),
-        ("format = 1", 'rule = "mean"', "rule is 'mean' in the file but 'spectral' on the chain"),
+        ("format = 2", "train.rate = 0.5", "train.rate is 0.5 in the file but 0.1 on the chain"),
+        ("format = 2", 'rule = "mean"', "rule is 'mean' in the file but 'spectral' on the chain"),
+        ('"sealed"', '"public"', "distances is 'public' in the file but 'sealed' on the chain"),
+        ("format = 2", 'viewing = "1d"', "viewing is '86400 s' in the file but '31536000 s'"),
+        ('name = "client1"', 'name = "client1"\nsize = 9', "the size of client1 is 9 in the file"),
+        (
+            'watermarks = "0x',
+            'watermarks = "' + "0" * 64 + '" # ',
+            "chain.code.watermarks is '0x000",
+        ),
         ("shape = [4]", "shape = [5]", "schema is '"),
         ("id = 31337", "id = 5", "chain.id is 5 in the file but 31337 at the node"),
         ("https://127.0.0.1", f"http://{ELSEWHERE}", "plain HTTP is only for loopback"),
-        ("format = 1", "format = 2", "format in "),
+        ("format = 2", "format = 3", "format in "),
         ('"client1"', '"Client0"', "lists the name client0 twice"),
         ("relay = 4", "relai = 4", "deadlines.relai is unknown"),
     ],
@@ -262,4 +270,4 @@ def test_a_deployed_client_marks_the_model_and_noises_its_data(tmp_path, rng):
         where = ["--rpc", cluster.anvil.url, "--contract", "0x" + cluster.contract.address.hex()]
         said = cluster.run("watermark", "check", "claim.json", *where, *suspect[2:])
         assert "the earliest claim that holds is claim.json" in said
-        assert "audit passed" in cluster.run("audit", cluster.path)
+        assert "audit passed" in cluster.run("audit", cluster.path, "--key", "edge0.json")

@@ -7,6 +7,7 @@ import tomllib
 
 import pytest
 
+from fl_chain.chain.contract import FederationContract
 from tests.deployment.cluster import Programs
 from tests.released import checks
 from tests.released.federation import Revived, manifests
@@ -126,3 +127,71 @@ def test_an_edge_opens_no_other_sum_than_its_stored_journal_has(federation, befo
     assert log.weights
     assert log.abort_reason
     assert federation.contract.status().commits == number - 1
+
+
+def stop_after_the_stored_round(federation, before):
+    federation.owner("stop")
+    federation.restart(*federation.edges, *federation.clients)
+    assert [federation.finish(name) for name in federation.clients] == [0] * len(federation.clients)
+    return federation.contract.status()
+
+
+def follow_the_file(federation):
+    address = tomllib.loads(federation.path.read_text())["chain"]["contract"]
+    federation.contract = FederationContract(federation.contract.node, bytes.fromhex(address[2:]))
+
+
+def test_it_is_upgraded_in_the_middle_of_a_round_with_its_members_model_and_marks(
+    federation, before
+):
+    late, number, old = before["late"], before["round"], federation.contract
+    account = federation.state(late) / "leakage/account.json"
+    uses = json.loads(account.read_text())["uses"]
+    federation.restart(*federation.edges)
+    federation.spawn("upgrade", ["owner", "upgrade", federation.path, "--key", "owner.json"])
+    federation.await_log("upgrade", "waiting until the last round")
+    federation.restart(late)
+    assert federation.finish("upgrade") == 0
+    federation.finish(late, seconds=0)
+    handed = old.status()
+    assert (handed.round, handed.commits) == (number, number)
+
+    follow_the_file(federation)
+    federation.restart(*federation.clients)
+    assert [federation.finish(name) for name in federation.clients] == [0] * len(federation.clients)
+    log = federation.contract.round_log(number + 1)
+    assert log.args("RoundOpened")[0]["modelHash"] == handed.model_hash
+    assert (len(log.cohort), log.hides_verdict) == (len(federation.clients), True)
+    assert json.loads(account.read_text())["uses"] == uses + 2
+    given = ["--mark", "mark.json", "--model", "model.safetensors"]
+    found = federation.report("watermark", "verify", federation.path, *given)
+    checks.assert_reports(found, before["verify"])
+
+
+def test_after_an_upgrade_no_party_goes_back_or_follows_if_the_old_contracts_play_on(
+    federation, before
+):
+    """Version 1 can only be stopped, so its owner can start it again."""
+    number = stop_after_the_stored_round(federation, before).round
+    for name in federation.edges[1:]:
+        federation.kill(name)
+    shutil.copy(federation.path, federation.folder / "old.toml")
+    federation.owner("upgrade")
+    federation.await_log("edge0", "moves to those")
+    federation.wait(lambda _: federation.logs["edge0"][-1].endswith(f"round {number}: idle"))
+    federation.kill("edge0")
+
+    federation.run("owner", "set", "old.toml", "--key", "owner.json")
+    said = federation.run("edge", "old.toml", "--key", "edge0.json", fails=True)
+    assert "never goes back" in said
+    federation.spawn("edge1", ["edge", "old.toml", "--key", "edge1.json"])
+    federation.wait(lambda status: status.round > number)
+    said = federation.run("edge", federation.path, "--key", "edge2.json", fails=True)
+    assert "the old contracts have played on" in said
+
+
+def test_a_client_without_its_state_joins_only_if_its_file_accepts_public_distances(federation):
+    shutil.rmtree(federation.state("client0"))
+    own = ["--key", "client0.json", "--data", "client0.npz"]
+    said = federation.run("client", federation.path, *own, fails=True)
+    assert 'add distances = "public"' in said

@@ -1,0 +1,221 @@
+"""An owner who cheats alone, against parties that hold to their own files."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import tomlkit
+
+from fl_chain.chain.abi import SHIPPED
+from fl_chain.chain.contract import FederationContract
+from fl_chain.chain.provenance import code_hashes
+from fl_chain.chain.releases import is_released
+from fl_chain.chain.roster import Enrolment
+from fl_chain.deployment.consent import FileConsent
+from fl_chain.deployment.differences import code_differences, describe
+from fl_chain.deployment.federation_file import FederationFile
+from fl_chain.deployment.party import Party
+from fl_chain.errors import InputError, Refusal
+from fl_chain.protocol.identity import Identity
+from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import Deadlines
+from tests.deployment.cluster import Cluster
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("consent")) as cluster:
+        cluster.deploy().contract.publish_model(
+            cluster.identities["owner"], Model.of({"w": np.ones(3)})
+        )
+        yield cluster
+
+
+@pytest.fixture
+def cluster(deployed):
+    before = deployed.node.request("evm_snapshot")
+    yield deployed
+    deployed.node.request("evm_revert", before)
+
+
+def consent_of(cluster, folder):
+    party = Party(cluster.file, key=cluster.folder / "client0.json")
+    return party, FileConsent(party, folder)
+
+
+def open_under(cluster, change):
+    """Amends, opens a round, and amends back, so that the latest amendment looks innocent."""
+    owner, roster = cluster.identities["owner"], cluster.contract.registry
+    honest = roster.membership()
+    roster.amend(owner, replace(honest, **change(honest)))
+    cluster.contract.open_round(owner)
+    roster.amend(owner, honest)
+    return cluster.contract.status()
+
+
+def with_auditor(honest):
+    settings = json.loads(honest.settings) | {"auditors": ["0x" + "66" * 20]}
+    return {"settings": json.dumps(settings).encode()}
+
+
+CHEATS = {
+    "5 more clients differ": lambda honest: {
+        "clients": {i: Enrolment(Identity().address) if i else c for i, c in honest.clients.items()}
+    },
+    "the size of client0 is 1 in the file but 4000": lambda honest: {
+        "clients": {**honest.clients, 0: replace(honest.clients[0], size=4000)}
+    },
+    "hostile_clients is 1 in the file but 0": lambda honest: {
+        "thresholds": replace(honest.thresholds, hostile=0)
+    },
+    "invited is 6 in the file but 5": lambda honest: {
+        "thresholds": replace(honest.thresholds, clients=5)
+    },
+    "deadlines.upload is '600 s' in the file but '1 s'": lambda _: {
+        "deadlines": Deadlines(1, 4, 600)
+    },
+    "the edge edge4 is only in the file": lambda honest: {
+        "edges": [*honest.edges[:4], Identity().edge_keys]
+    },
+    "other settings or auditors": with_auditor,
+}
+
+
+@pytest.mark.parametrize("cause", CHEATS)
+def test_a_round_is_refused_for_terms_that_the_owner_has_since_hidden(cluster, tmp_path, cause):
+    party, consent = consent_of(cluster, tmp_path)
+    status = open_under(cluster, CHEATS[cause])
+    assert party.differences() == []
+    with pytest.raises(Refusal, match=cause):
+        consent.approve(status)
+
+
+def test_an_approved_round_outlives_a_new_file_and_a_restart_but_no_other_does(cluster, tmp_path):
+    party, consent = consent_of(cluster, tmp_path)
+    status = open_under(cluster, lambda _: {})
+    assert consent.approve(status) == ()
+    changed = cluster.path.read_text().replace("upload = 600", "upload = 700")
+    party.file = FederationFile.of(cluster.path, tomlkit.parse(changed).unwrap())
+    assert FileConsent(party, tmp_path).approve(status) == ()
+    with pytest.raises(Refusal, match=r"deadlines\.upload"):
+        FileConsent(party, tmp_path).approve(replace(status, round=2))
+
+
+def test_the_last_agreed_enrolment_is_taken_for_two_more_commits_only(cluster, tmp_path):
+    party, consent = consent_of(cluster, tmp_path)
+    status = open_under(cluster, lambda _: {})
+    consent.approve(status)
+    changed = cluster.path.read_text().replace('name = "client1"', 'name = "client1"\nsize = 2')
+    party.file = FederationFile.of(cluster.path, tomlkit.parse(changed).unwrap())
+    for commits in (1, 2):
+        consent.approve(replace(status, round=1 + commits, commits=commits))
+    with pytest.raises(Refusal, match="the size of client1"):
+        consent.approve(replace(status, round=4, commits=3))
+
+
+def look_alike(cluster, folder, name, change, rule="Spectral"):
+    """A federation with one contract's creation code changed, and a file with its true hashes."""
+    artifacts = shutil.copytree(SHIPPED, folder / "artifacts")
+    compiled = json.loads((artifacts / f"{name}.json").read_text())
+    compiled["bytecode"] = change(bytes.fromhex(compiled["bytecode"])).hex()
+    (artifacts / f"{name}.json").write_text(json.dumps(compiled))
+    owner, membership = cluster.identities["owner"], cluster.contract.registry.membership()
+    contract = FederationContract.deploy(
+        cluster.node, owner, membership, rule=rule, artifacts=artifacts, viewing_seconds=1
+    )
+    table = tomlkit.parse(cluster.path.read_text()).unwrap()
+    table["chain"]["code"] = {job: hash_.hex() for job, hash_ in code_hashes(contract).items()}
+    return FederationFile.of(cluster.path, table), contract
+
+
+def reworded(old, new):
+    return lambda code: code.replace(old, new) if old in code else pytest.fail("nothing to change")
+
+
+def test_contracts_that_are_no_releases_are_refused_whatever_hashes_the_file_has(cluster, tmp_path):
+    change = reworded(b"bad signature", b"bad signaturE")
+    found = code_differences(*look_alike(cluster, tmp_path, "SealedFederation", change))
+    assert [d.text.split(" of ")[0] for d in found] == ["the federation"]
+
+
+def test_the_right_code_from_another_constructor_is_refused(cluster, tmp_path):
+    """This one only sets a slot to 2 that should be 1. Another could commit any model."""
+
+    def change(code):
+        constructor, *_ = code.partition(b"\xf3\xfe\x60\x80")
+        at = constructor.index(b"\x60\x01") + 1
+        return code[:at] + b"\x02" + code[at + 1 :]
+
+    file, contract = look_alike(cluster, tmp_path, "SealedFederation", change)
+    assert is_released("SealedFederation", cluster.node.code(contract.address))
+    assert "the federation of 0x" in describe(code_differences(file, contract))
+
+
+def test_other_code_under_a_built_in_rules_name_is_refused(cluster, tmp_path):
+    def change(code):  # a byte of the metadata's hash, which leaves a rule that works
+        return code[:-20] + bytes([code[-20] ^ 1]) + code[-19:]
+
+    found = code_differences(*look_alike(cluster, tmp_path, "Spectral", change))
+    assert describe(found) == "the rule's code is not fl-chain's spectral"
+
+
+def test_a_rule_of_ones_own_needs_its_hash_in_the_file(cluster):
+    table = tomlkit.parse(cluster.path.read_text()).unwrap() | {"rule": "Ours"}
+    assert code_differences(FederationFile.of(cluster.path, table), cluster.contract) == []
+    del table["chain"]["code"]["rule"]
+    found = code_differences(FederationFile.of(cluster.path, table), cluster.contract)
+    assert [difference.key for difference in found] == ["chain.code.rule"]
+
+
+def test_no_client_joins_public_rounds_unless_its_own_file_says_so(tmp_path):
+    with Cluster(tmp_path, distances="public") as cluster:
+        silent = cluster.deploy().path.read_text().replace('distances = "public"', "")
+        (tmp_path / "mine.toml").write_text(silent)
+        own = ["--key", "client0.json", "--data", "client0.npz"]
+        said = cluster.run("client", "mine.toml", *own, fails=True)
+    assert "distances is 'sealed' in the file but 'public' on the chain" in said
+
+
+def test_no_client_is_an_auditor_too(cluster):
+    table = tomlkit.parse(cluster.path.read_text()).unwrap()
+    table["auditor"] = [{"name": "watchdog", "account": table["client"][0]["account"]}]
+    with pytest.raises(InputError, match=r"lists the account 0x\w+ twice"):
+        FederationFile.of(cluster.path, table)
+
+
+def test_a_first_model_of_the_owners_choice_needs_each_clients_own_file(tmp_path):
+    with Cluster(tmp_path, wired=True, model="logistic") as cluster:
+        trap = {"output.weight": np.eye(2, 4, dtype="f"), "output.bias": np.zeros(2, "f")}
+        safetensors.numpy.save_file(trap, tmp_path / "trap.safetensors")
+        for name in cluster.deploy().edges + cluster.clients:
+            cluster.start(name)
+        for name in cluster.edges:
+            cluster.await_log(name, "listens on")
+        assert "give them the new file" in cluster.owner("publish", "--weights", "trap.safetensors")
+        line = f'first_model = "{cluster.file.plan.first_model.hex()}"'
+        for name in cluster.clients:
+            cluster.await_log(name, line)
+            assert not list((cluster.state(name) / "uploads").iterdir())
+        for name in cluster.clients:
+            own = tmp_path / f"{name}.toml"
+            own.write_text(f"{line}\n{own.read_text()}")
+        assert cluster.wait(lambda status: status.commits).round <= 2
+
+
+def test_edges_stay_out_of_a_round_whose_clients_the_owner_swapped(tmp_path):
+    """The owner rekeys five clients to itself, to read the sixth one's update from the sum."""
+    with Cluster(tmp_path, rounds=1) as cluster:
+        cluster.deploy().start_all()
+        assert [cluster.finish(name) for name in cluster.clients] == [0] * 6
+        owner, roster = cluster.identities["owner"], cluster.contract.registry
+        honest = roster.membership()
+        swapped = replace(honest, models=2, **CHEATS["5 more clients differ"](honest))
+        roster.amend(owner, swapped)
+        for name in cluster.edges:
+            cluster.await_log(name, "stays out of round 2, as")
+        said = cluster.run("client", cluster.path, "--key", "client0.json", fails=True)
+        assert "the client client1 is only in the file" in said
+        assert not list(tmp_path.glob("edge*.state/*/uploads/2-*"))
