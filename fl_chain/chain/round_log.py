@@ -10,9 +10,13 @@ from fl_chain.chain.abi import Event
 from fl_chain.protocol.ballot import SealedVerdict
 from fl_chain.protocol.encoding import ONE, Floats
 from fl_chain.protocol.measurements import Measurements
-from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.parameters import Seat, Seating
 from fl_chain.protocol.sealing import Record
+from fl_chain.protocol.viewing import ViewingKey
 from fl_chain.protocol.weighing import Filtering, Weights
+
+# The contract's reason for naming an edge that voted against a sealed round's verdict.
+_WRONG_VERDICT = "voted for a wrong verdict"
 
 
 class RoundLog:
@@ -49,6 +53,11 @@ class RoundLog:
     @property
     def cohort(self) -> list[Seat]:
         return list(self._last("RoundSealed", "cohort", ()))
+
+    @property
+    def seal(self) -> bytes:
+        """The hash that fixes the cohort and its uploads; empty until the round has a cohort."""
+        return bytes(self._last("RoundSealed", "seal", b""))
 
     @property
     def posts(self) -> dict[int, bytes]:
@@ -99,6 +108,15 @@ class RoundLog:
         return self._table("EdgeNamed", "edge", "reason")
 
     @property
+    def named_for_verdict(self) -> set[int]:
+        """The edges that were named for their vote on the verdict, and not for their shares."""
+        return {edge for edge, reason in self.named.items() if reason == _WRONG_VERDICT}
+
+    def misdeed_of(self, edge: int) -> str:
+        """Ends the sentence "It was named for …"."""
+        return "a wrong verdict" if edge in self.named_for_verdict else "wrong shares"
+
+    @property
     def weights(self) -> Weights | None:
         for args in self.args("WeightsFixed"):
             return Weights(args["weights"], args["step"], args["capped"])
@@ -127,6 +145,16 @@ class RoundLog:
         found: str | None = self._last("RoundAborted", "reason", None)
         return found
 
+    def is_opened_by(self, key: ViewingKey, seating: Seating) -> bool:
+        """Whether all of a viewing key, the rule's memory included, is what this sealed round's
+        manifests and verdict commit to."""
+        recorded = self.manifest_hashes
+        return (
+            key.seal == self.seal
+            and key.memory.commitment == self._last("VerdictFixed", "memoryHash", None)
+            and key.fits(seating, {seat: recorded[seat] for seat in self.cohort})
+        )
+
     def distances(self, seats: int) -> Floats:
         """The distances between the updates of all `seats`; NaN for the absent and the rejected."""
         cohort, norms, positions = self.cohort, self.norms, self.measurements.accepted()
@@ -146,16 +174,18 @@ class RoundLog:
 class UnsealedLog(RoundLog):
     """A sealed round's log, which also answers with all that its viewing key shows.
 
-    `records`, `posts` and `resolved` stay as they are on the chain.
+    `records`, `posts` and `resolved` stay as they are on the chain. Where the chain's verdict is
+    not the one that the key gives, its weights and scores stay hidden: nobody can know them.
     """
 
     def __init__(self, log: RoundLog, verdict: SealedVerdict) -> None:
         super().__init__(log.events)
-        self.verdict = verdict
+        self.verdict, ballot = verdict, verdict.ballot
+        self._agrees = ballot.hash == log.ballot_hash and log.flags.keys() == set(ballot.flagged)
 
     @property
     def hides_verdict(self) -> bool:
-        return False
+        return not self._agrees
 
     @property
     def norms(self) -> dict[Seat, int]:
@@ -167,8 +197,8 @@ class UnsealedLog(RoundLog):
 
     @property
     def flags(self) -> dict[Seat, int]:
-        return {seat: self.verdict.weighing.flags[seat] for seat in super().flags}
+        return dict(sorted(self.verdict.weighing.flags.items())) if self._agrees else super().flags
 
     @property
     def weights(self) -> Weights | None:
-        return self.verdict.weighing.weights if self.weights_hash else None
+        return self.verdict.weighing.weights if self._agrees else None

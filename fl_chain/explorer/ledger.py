@@ -8,7 +8,7 @@ from typing import Any
 
 from eth_abi.exceptions import DecodingError
 
-from fl_chain.chain.abi import Artifact, Event
+from fl_chain.chain.abi import Artifact, Event, rounds_artifact
 from fl_chain.chain.archive import entry_of, read_archive
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.node import Node, from_hex, to_hex
@@ -23,7 +23,8 @@ _EIP_1559 = ("chain_id", "nonce", "tip", "max_fee", "gas", "to", "value", "data"
 
 @cache
 def artifact(name: str) -> Artifact:
-    return Artifact(name)
+    """Decodes a contract of any release. "Federation" stands for the sealed kind too."""
+    return rounds_artifact() if name == "Federation" else Artifact(name)
 
 
 @dataclass(eq=False)
@@ -144,6 +145,9 @@ class Ledger:
                 transactions = [Transaction(entry, contracts) for entry in entries]
                 return cls(header["chain_id"], federation, contracts, transactions)
         raise InputError(f"the chain in {folder} has no deployment of {federation}")
+
+    def address_of(self, contract: str) -> str:
+        return next(address for address, name in self.contracts.items() if name == contract)
 
     def creation_of(self, address: str) -> Transaction | None:
         """The transaction that deployed a contract, if it is among these."""

@@ -1,19 +1,39 @@
 """Works out each round's seating from the roster's events: the twin of `Roster.sol`'s lists."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 from fl_chain.chain.abi import Struct
 from fl_chain.chain.roster import decode_seating
 from fl_chain.protocol.draw import draw
-from fl_chain.protocol.parameters import Address, ClientId, Seating
+from fl_chain.protocol.parameters import VERSION_1, Address, ClientId, Kind, Seating
+
+
+@dataclass(frozen=True)
+class _Roster:
+    """The roster as one amendment left it. `clients` are in the contract's order."""
+
+    terms: Struct
+    edges: Sequence[Struct]
+    clients: Sequence[Struct]
+
+    @property
+    def seats(self) -> int:
+        return int(min(len(self.clients), self.terms["invited"]))
 
 
 class RosterReplay:
-    """Follows the roster through its amendments. Give it each `Amended` event in order, and ask for
-    a seating as each round opens."""
+    """Follows the roster through its amendments. Give it each `Amended` event in order, and call
+    `seat` once as each round opens."""
 
     def __init__(self, chain_id: int, federation: Address, charter: Struct) -> None:
         self._chain_id, self._federation, self._charter = chain_id, federation, charter
         self._clients: dict[ClientId, Struct] = {}
         self._enrolled: list[ClientId] = []
+        self._first: _Roster | None = None
+        # The rosters that draws use: on the present model, and on the next.
+        self._frozen: _Roster | None = None
+        self._next_frozen: _Roster | None = None
 
     def amend(self, amendment: Struct) -> None:
         for id_ in amendment["removed"]:  # the last takes its place, as in the contract
@@ -23,11 +43,30 @@ class RosterReplay:
             if client["id"] not in self._clients:
                 self._enrolled.append(client["id"])
             self._clients[client["id"]] = client
-        self._terms, self._edges = amendment["terms"], amendment["edges"]
+        clients = [self._clients[id_] for id_ in self._enrolled]
+        self._latest = _Roster(amendment["terms"], amendment["edges"], clients)
+        self._first = self._first or self._latest
 
-    def seating(self, model_hash: bytes, number: int) -> Seating:
-        """The seating of the round with this number, which opened on this model."""
-        places = draw(len(self._enrolled), self._terms["invited"], model_hash, number)
-        clients = [self._clients[self._enrolled[place]] for place in places]
-        structs = (self._charter, self._terms, self._edges, clients)
-        return decode_seating(self._chain_id, self._federation, *structs, len(clients))
+    def founding(self, kind: Kind) -> Seating:
+        """The edges and the terms that hold before the first round. It seats no client."""
+        first = self._first or self._latest
+        return self._seating(kind, replace(first, clients=[]), first.seats)
+
+    def seat(self, kind: Kind, model_hash: bytes, number: int, after_abort: bool) -> Seating:
+        """The seating of the round with this number, which opened on this model.
+
+        Since version 2 a draw takes the clients, their count and f as they stood when the round
+        that made that model opened.
+        """
+        latest = self._latest
+        frozen = (self._frozen if after_abort else self._next_frozen) or latest
+        self._frozen, self._next_frozen = frozen, latest
+        pool = frozen if kind != VERSION_1 and latest.seats < len(latest.clients) else latest
+        places = draw(len(pool.clients), pool.seats, model_hash, number)
+        terms = {**latest.terms, "hostile": pool.terms["hostile"]}
+        seated = _Roster(terms, latest.edges, [pool.clients[place] for place in places])
+        return self._seating(kind, seated, pool.seats)
+
+    def _seating(self, kind: Kind, roster: _Roster, seats: int) -> Seating:
+        structs = (self._charter, roster.terms, roster.edges, roster.clients)
+        return replace(decode_seating(self._chain_id, self._federation, *structs, seats), kind=kind)

@@ -15,14 +15,16 @@ from fl_chain.protocol.rules import RULES
 def metadata_files(history: History) -> dict[str, Path]:
     """The compiler's metadata of each contract, by its path in a Sourcify repository. Code that
     no release of fl-chain has is left out."""
-    contracts = dict(history.ledger.contracts)
+    contracts = history.deployed
     if history.rule in RULES:
         contracts[history.rule_address] = RULES[history.rule].contract
     root, files = f"contracts/full_match/{history.ledger.chain_id}", {}
     for address, name in contracts.items():
         if (release := claimed_release(name, history.ledger.code_of(address))) is None:
             continue
-        created = created_by(address_from(address)) if name == "Federation" else {}
+        created = created_by(address_from(address)) if address == history.ledger.federation else {}
+        if history.kind.sealed:  # its edges do the weighing
+            created.pop("Weigher", None)
         for part, account in {name: address_from(address), **created}.items():
             if (path := release / f"{part}.metadata.json").is_file():
                 files[f"{root}/{to_checksum_address(account)}/metadata.json"] = path
