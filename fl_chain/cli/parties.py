@@ -20,6 +20,10 @@ app = commands()
 
 File = Annotated[Path, typer.Argument(metavar="FEDERATION.TOML", help="The public file.")]
 Key = Annotated[Path, typer.Option(metavar="FILE", help="This party's keystore.")]
+ViewerKey = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="An edge's or an auditor's keystore, to see sealed rounds."),
+]
 PassphraseFile = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Otherwise FL_CHAIN_PASSPHRASE, or the terminal, gives it."),
@@ -201,11 +205,22 @@ def model(
 
 
 @app.command()
-def status(file: File, rpc: Rpc = None, as_json: AsJson = False) -> None:
-    """Show the round, the edges' health and funds, and the clients' records. Needs no key."""
+def status(
+    file: File,
+    rpc: Rpc = None,
+    key: ViewerKey = None,
+    passphrase_file: PassphraseFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the round, the edges' health and funds, and the clients' records. Needs no key; with
+    one, it adds each client's weight and score in the last judged round."""
     from fl_chain.deployment import report
     from fl_chain.deployment.federation_file import FederationFile
     from fl_chain.deployment.party import Reader
 
-    found = report.gather(Reader(FederationFile.load(file), rpc))
+    if key:
+        party = open_party(file, key, passphrase_file, rpc)
+        found = report.gather(party) | {"verdict": report.last_verdict(party)}
+    else:
+        found = report.gather(Reader(FederationFile.load(file), rpc))
     print(json.dumps(found, indent=2) if as_json else "\n".join(report.lines(found)))

@@ -6,8 +6,12 @@ from typing import Any
 
 from eth_utils.address import to_checksum_address
 
+from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.outcomes import Outcomes
-from fl_chain.deployment.party import Reader
+from fl_chain.chain.round_log import RoundLog
+from fl_chain.chain.state import Phase, Status
+from fl_chain.deployment.party import Party, Reader
+from fl_chain.deployment.viewing import keys_at_edges, unseal
 from fl_chain.errors import Refusal
 from fl_chain.network.http_client import HttpClient
 from fl_chain.protocol.parameters import Address
@@ -42,6 +46,7 @@ def gather(reader: Reader) -> dict[str, Any]:
     return {
         "chain": seating.chain_id,
         "contract": to_checksum_address(contract.address),
+        "distances": seating.kind.distances,
         "block": status.block,
         "round": status.round,
         "phase": status.phase.name.lower(),
@@ -56,6 +61,7 @@ def gather(reader: Reader) -> dict[str, Any]:
             for account, found in zip(accounts, problems, strict=True)
         ],
         "named": [file.name_of(seating.edges[edge].account) for edge in status.named],
+        "named_for": {file.name_of(seating.edges[e].account): log.misdeed_of(e) for e in log.named},
         "clients": [
             {
                 **member(s.account),
@@ -71,6 +77,45 @@ def gather(reader: Reader) -> dict[str, Any]:
     }
 
 
+def last_verdict(party: Party) -> dict[str, Any] | None:
+    """Each client's weight and score in the last judged round; None if there is none. Where that
+    round cannot be unsealed with the party's key, `withheld` says why."""
+    if (judged := _last_judged(party.contract)) is None:
+        return None
+    status, log = judged
+    try:
+        outcomes = Outcomes(
+            status.seating, _unsealed(party, status, log) if log.ballot_hash else log
+        )
+    except Refusal as refusal:
+        return {"round": status.round, "withheld": str(refusal), "clients": []}
+    clients = [
+        {"id": client.id, "weight": client.weight_fraction, "score": client.score}
+        for client in outcomes
+    ]
+    return {"round": status.round, "withheld": None, "clients": clients}
+
+
+def _last_judged(contract: FederationContract) -> tuple[Status, RoundLog] | None:
+    for number in range(contract.status().round, 0, -1):
+        if (status := contract.past(number)).phase == Phase.IDLE:  # a predecessor's round
+            break
+        if (log := contract.log(status)).ballot_hash or log.weights:
+            return status, log
+    return None
+
+
+def _unsealed(party: Party, status: Status, log: RoundLog) -> RoundLog:
+    with keys_at_edges(party) as keys:
+        rule = party.contract.private_judge
+        unsealed = unseal(keys, rule, status.round, status.seating, log, status.sealed_at)
+    if unsealed is None:
+        raise Refusal("the chartered time to view it is over")
+    if unsealed.hides_verdict:
+        raise Refusal("the edges fixed a verdict that is not the rule's: run `fl-chain audit`")
+    return unsealed
+
+
 def lines(report: dict[str, Any]) -> list[str]:
     """Formats the report of `gather` for a terminal."""
     state = f"round {report['round']}: {report['phase']}"
@@ -80,8 +125,11 @@ def lines(report: dict[str, Any]) -> list[str]:
         state += f", {report['seconds_to_deadline']} s to its next deadline"
     models = "stopped" if report["stopped"] else f"of {report['rounds']}"
     width = max(len(member["name"]) for member in report["edges"] + report["clients"])
+    named, verdict = report["named_for"], report.get("verdict")
+    figures = {client["id"]: _figures(client) for client in verdict["clients"]} if verdict else {}
     return [
         f"contract {report['contract']} on chain {report['chain']}, at block {report['block']}",
+        f"distances are {report['distances']}",
         state,
         f"models: {report['models']}, {models}; the latest is {report['model_hash']}"
         if report["model_hash"]
@@ -89,13 +137,27 @@ def lines(report: dict[str, Any]) -> list[str]:
         *(
             f"edge    {edge['name']:<{width}}  {edge['ether']:.4g} ether, "
             + ("; ".join(edge["problems"]) or "healthy")
-            + (", NAMED for wrong shares" if edge["name"] in report["named"] else "")
+            + (f", NAMED for {named[edge['name']]}" if edge["name"] in named else "")
             for edge in report["edges"]
         ),
         *(
             f"client  {client['name']:<{width}}  {client['now']}; flagged in {client['flagged']} "
-            f"rounds, rejected in {client['rejected']}"
+            f"rounds, rejected in {client['rejected']}{figures.get(client['id'], '')}"
             for client in report["clients"]
         ),
+        *([_about(verdict)] if "verdict" in report else []),
         *(f"the file differs: {difference}" for difference in report["differences"]),
     ]
+
+
+def _figures(client: dict[str, Any]) -> str:
+    weight = "no weight" if client["weight"] is None else f"weight {client['weight']:.2%}"
+    return f"; {weight}" + ("" if client["score"] is None else f", score {client['score']:.2f}")
+
+
+def _about(verdict: dict[str, Any] | None) -> str:
+    if verdict is None:
+        return "no round has been judged yet"
+    if verdict["withheld"]:
+        return f"the weights of round {verdict['round']} stay sealed: {verdict['withheld']}"
+    return f"weights, and flagged clients' scores, are those of round {verdict['round']}"
