@@ -12,6 +12,7 @@ import jinja2
 from eth_utils.address import to_checksum_address
 
 from fl_chain.chain.node import to_hex
+from fl_chain.chain.state import members
 from fl_chain.explorer import views
 from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import Transaction
@@ -30,6 +31,7 @@ _environment = jinja2.Environment(
 _environment.filters |= {
     "checksum": to_checksum_address,
     "hex": to_hex,
+    "members": members,
     "count": "{:,}".format,
     "decimals": lambda value: f"{value / ONE:.6g}",
     "time": lambda seconds: f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC",
@@ -118,9 +120,8 @@ class Pages:
     def transaction(self, hash_: str) -> str:
         for transaction in self.history.ledger.transactions:
             if transaction.hash == hash_.lower():
-                logs = (log for log in transaction.logs if log.contract == "Federation")
-                rounds = self.history.rounds
-                past = next((rounds[log.subject] for log in logs if log.subject in rounds), None)
+                rounds = self.history.rounds.values()
+                past = next((past for past in rounds if transaction in past.transactions), None)
                 return self.render("transaction", transaction=transaction, past=past)
         raise Missing(f"The federation has no transaction {hash_}.")
 

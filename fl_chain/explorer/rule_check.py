@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from fl_chain.chain import development
 from fl_chain.chain.anvil import run_anvil
 from fl_chain.chain.node import Node, RpcError, address_from, to_hex
+from fl_chain.chain.private_rule import private_judge
 from fl_chain.chain.releases import is_released
 from fl_chain.chain.rule import RuleContract
 from fl_chain.errors import ChainError
@@ -26,15 +27,23 @@ class RuleCheck:
         self._node, self._is_live = node, history.ledger.node is not None
         self._address = address_from(history.rule_address)
         self._federation = address_from(history.ledger.federation)
+        self._is_sealed, self._code = history.kind.sealed, node.code(self._address)
         named = RULES.get(history.rule)
-        is_known = named and is_released(named.contract, node.code(self._address))
+        is_known = named and is_released(named.contract, self._code)
         self.twin = None if is_known else named
 
     def judges(self, block: int) -> dict[str, Judge]:
         """The judges of a verdict given in this block, under the names that a report uses."""
-        then = block if self._is_live and self._has_state(block) else None
-        deployed = RuleContract(self._node, self._address, self._federation, then)
+        deployed = self.private() if self._is_sealed else self._at_the_node(block)
         return {"the rule": deployed, **({"the rule's twin": self.twin} if self.twin else {})}
+
+    def private(self) -> Judge:
+        """The deployed code, run on this machine: sealed distances must never go to an RPC node."""
+        return private_judge(self._code, self._address, self._federation)
+
+    def _at_the_node(self, block: int) -> Judge:
+        then = block if self._is_live and self._has_state(block) else None
+        return RuleContract(self._node, self._address, self._federation, then)
 
     def _has_state(self, block: int) -> bool:
         """Whether the RPC node still has this block's state. Most keep only recent state, which
@@ -50,8 +59,8 @@ class RuleCheck:
 def rule_check(history: History) -> Iterator[RuleCheck]:
     """Yields a `RuleCheck` with a chain to run the rule on.
 
-    A live rule runs at its RPC node. A run folder's is deployed again on a private Anvil, by the
-    very transaction that the folder records. Raises `FlChainError` where that fails.
+    A live rule's chain is its own. A run folder's is deployed again on a private Anvil, by the very
+    transaction that the folder records. Raises `FlChainError` where that fails.
     """
     ledger = history.ledger
     if ledger.node:

@@ -11,11 +11,13 @@ from aiohttp import web
 
 from fl_chain.chain.archive import restore_chain
 from fl_chain.chain.contract import FederationContract
+from fl_chain.deployment.viewing import KeySource
 from fl_chain.errors import ChainError, FlChainError, SetupError
 from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import ChainReader, Ledger
 from fl_chain.explorer.pages import TEMPLATES, Missing, Moved, Pages
 from fl_chain.explorer.sourcify import metadata_files
+from fl_chain.explorer.unsealing import KeysInFolder, Unsealer
 from fl_chain.network.loop import BackgroundLoop
 from fl_chain.runs import read_summary
 
@@ -23,6 +25,7 @@ _POLL_SECONDS = 2
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src data:",
     "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",  # an unsealed page must not stay on the browser's disk
 }
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -113,10 +116,8 @@ class FolderExplorer(Explorer):
     def __init__(self, folder: Path, rpc_port: int = 0) -> None:
         self._folder, self._rpc_port = folder, rpc_port
         self._note = "From the run's record of its chain, which is being replayed on Anvil."
-        history, rounds = (
-            History(Ledger.of_folder(folder)),
-            (read_summary(folder) or {}).get("rounds", []),
-        )
+        history = Unsealer(KeysInFolder.find(folder)).unseal(History(Ledger.of_folder(folder)))
+        rounds = (read_summary(folder) or {}).get("rounds", [])
         name = "r2" if any(entry.get("r2") is not None for entry in rounds) else "accuracy"
         scores = {e["round"]: e[name] for e in rounds if isinstance(e.get(name), float)}
         title = folder.resolve().name
@@ -136,24 +137,29 @@ class FolderExplorer(Explorer):
 
 
 class LiveExplorer(Explorer):
-    """Explores a federation on a live chain."""
+    """Explores a federation on a live chain. With `keys`, it unseals the rounds as they come."""
 
-    def __init__(self, contract: FederationContract, names: Mapping[str, str]) -> None:
+    def __init__(
+        self, contract: FederationContract, names: Mapping[str, str], keys: KeySource | None = None
+    ) -> None:
         self._reader, self._note = ChainReader(contract), "Following the chain: reload for news."
-        history = History(self._reader.read())
+        self._unsealer = Unsealer(keys)
+        history = self._unsealer.unseal(History(self._reader.read()))
         super().__init__(
             Pages(history, f"chain {contract.node.chain_id}", lambda: self._note, names)
         )
 
     def keep_up(self) -> None:
-        """Polls the chain for ever, and rebuilds the pages when its transactions change."""
+        """Polls the chain for ever, and rebuilds the pages when its transactions change, or a
+        missing viewing key is to be asked for again."""
         following = self._note
         while True:
             time.sleep(_POLL_SECONDS)
             try:
                 ledger = self._reader.read()
-                if ledger.transactions != self.pages.history.ledger.transactions:
-                    self.pages = replace(self.pages, history=History(ledger))
+                changed = ledger.transactions != self.pages.history.ledger.transactions
+                if changed or self._unsealer.wants_to_retry:
+                    self.pages = replace(self.pages, history=self._unsealer.unseal(History(ledger)))
                 self._note = following
             except ChainError as outage:
                 self._note = f"These pages may be behind: {outage}"

@@ -1,4 +1,7 @@
-"""What the pages show of a history: everything here is worked out from the chain's events."""
+"""What the pages show of a history: everything here is worked out from the chain's events.
+
+A sealed round's figures come only from `Round.clear`, so a padded number is never shown as one.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,6 +12,7 @@ import numpy as np
 
 from fl_chain.chain.node import to_hex
 from fl_chain.chain.outcomes import ClientOutcome, Outcome
+from fl_chain.chain.round_log import RoundLog
 from fl_chain.explorer.history import Round
 from fl_chain.explorer.ledger import Transaction
 from fl_chain.protocol.encoding import ONE, UNIT
@@ -16,15 +20,24 @@ from fl_chain.protocol.parameters import ClientId, Seat
 from fl_chain.protocol.reconstruction import agreements
 
 SHADES = 8
+SEALED = "sealed"
 _PHASES = {
     "Opened": ["RoundOpened"],
     "Recording": ["ManifestRecorded", "ManifestSkipped"],
     "Attesting": ["UploadsAttested", "RoundSealed"],
     "Resolving": ["SharesPosted", "DistancesReconstructed"],
-    "Filtering": ["ClientRejected", "ClientFlagged", "FilterPaused", "WeightsFixed"],
+    "Filtering": [
+        "ClientRejected",
+        "ClientFlagged",
+        "FilterPaused",
+        "WeightsFixed",
+        "VerdictVoted",
+    ],
     "Opening": ["ModelVoted", "StaleOpeningReported", "ModelCommitted"],
     "Named a liar": ["EdgeNamed"],
     "Aborted": ["RoundAborted"],
+    "Resetting the memory": ["MemoryResetVoted"],
+    "Keys for later rounds": ["KeysAnnounced"],
 }
 # In robust deviations: beyond this, a figure is worth naming as a reason.
 _NOTABLE = 3
@@ -40,18 +53,33 @@ class Cell:
 
 def cells(past: Round) -> dict[ClientId, Cell]:
     """Each invited client's cell in the grid of clients and rounds."""
-    cohort = len(past.brief.cohort)
-    return {client.id: _cell(client, cohort) for client in past.outcomes}
+    cohort, hidden = len(past.brief.cohort), hides_weights(past)
+    return {client.id: _cell(client, cohort, hidden) for client in past.outcomes}
 
 
-def _cell(client: ClientOutcome, cohort: int) -> Cell:
+def hides_weights(past: Round) -> bool:
+    """Whether the round has weights, which cannot be shown."""
+    log = past.unsealed or past.brief
+    return log.hides_verdict and log.weights_hash is not None
+
+
+def is_disputed(past: Round) -> bool:
+    """Whether its viewing key gives another verdict than the one on the chain."""
+    return past.unsealed is not None and past.unsealed.hides_verdict
+
+
+def _cell(client: ClientOutcome, cohort: int, hidden: bool) -> Cell:
     match client.outcome:
         case Outcome.REJECTED:
             return Cell("rejected", f"rejected: {client.rejection}")
+        case Outcome.FLAGGED if client.score is None:
+            return Cell("flagged", "flagged; its score is sealed")
         case Outcome.FLAGGED:
             return Cell("flagged", f"flagged, score {client.score:.1f}")
         case Outcome.ABSENT:
             return Cell("absent", "absent")
+    if hidden:
+        return Cell(SEALED, "took part; its weight is sealed")
     if (fraction := client.weight_fraction) is None:
         return Cell("open", "no weight was fixed")
     shade = min(int(fraction * cohort / 1.5 * SHADES), SHADES - 1)  # darkest at 1.5 × an equal part
@@ -74,9 +102,16 @@ def suspects(rounds: list[Round]) -> Iterator[dict[str, Any]]:
 def reason(past: Round, seat: Seat) -> str:
     """Explains why a client was rejected or flagged. The rule gives only a score, so for a flag
     this says in which of the rule's inputs the client stands out."""
-    log = past.log
-    if seat in log.rejected:
-        return f"rejected: {log.rejected[seat]}"
+    if seat in past.brief.rejected:
+        return f"rejected: {past.brief.rejected[seat]}"
+    if (log := past.clear) is None:
+        return SEALED
+    if is_disputed(past):
+        return "the edges voted so, but their verdict is not the rule's"
+    return _standing_out(past, log, seat)
+
+
+def _standing_out(past: Round, log: RoundLog, seat: Seat) -> str:
     positions = log.measurements.accepted()
     seats = [log.cohort[position] for position in positions]
     own = seats.index(seat)
@@ -109,14 +144,15 @@ def reason(past: Round, seat: Seat) -> str:
 
 
 def phases(past: Round) -> dict[str, list[Transaction]]:
-    """A round's transactions, grouped by phase. Phases with none are left out."""
-    found = {
-        name: [log.transaction for log in past.find(*events)] for name, events in _PHASES.items()
-    }
+    """A round's transactions, each under the first phase that it has an event of. Phases with none
+    are left out."""
+    phase_of: dict[Transaction, str] = {}
+    for name, events in _PHASES.items():
+        for log in past.find(*events):
+            phase_of.setdefault(log.transaction, name)
     return {
-        name: list(dict.fromkeys(transactions))
-        for name, transactions in found.items()
-        if transactions
+        name: [transaction for transaction, phase in phase_of.items() if phase == name]
+        for name in dict.fromkeys(phase_of.values())
     }
 
 
@@ -124,9 +160,9 @@ def edge_rows(past: Round) -> Iterator[dict[str, Any]]:
     """The rows of a round's table of edges."""
     agreed_chunks = agreements(past.log.posts, past.seating.thresholds)
     liars = {edge for agreement in agreed_chunks for edge in agreement.liars()}
-    posts, votes, named = (
+    posts, ballots, votes, named = (
         {log.args["edge"]: log for log in past.find(name)}
-        for name in ("SharesPosted", "ModelVoted", "EdgeNamed")
+        for name in ("SharesPosted", "VerdictVoted", "ModelVoted", "EdgeNamed")
     )
     for edge, keys in enumerate(past.seating.edges):
         agreed = edge not in liars if past.is_measured else None
@@ -136,33 +172,53 @@ def edge_rows(past: Round) -> Iterator[dict[str, Any]]:
             "post": posts.get(edge),
             "agreed": agreed,
             "named": named.get(edge),
+            "named_for_verdict": edge in past.log.named_for_verdict,
+            "ballot": ballots.get(edge),
             "vote": votes.get(edge),
         }
 
 
 def client_rows(past: Round) -> Iterator[dict[str, Any]]:
-    """The rows of a round's table of clients."""
-    states, norms = cells(past), past.log.norms
+    """The rows of a round's table of clients, with their figures as text."""
+    states, norms = cells(past), past.clear.norms if past.clear else {}
+    recorded, hidden = past.log.manifest_hashes, hides_weights(past)
     events = {log.args["client"]: log for log in past.find("ClientFlagged", "ClientRejected")}
+    cohort = past.brief.cohort
     for client in past.outcomes:
+        norm = norms.get(client.seat)
         yield {
             "id": client.id,
             "account": to_hex(client.account),
-            "norm": norms[client.seat] / ONE if client.seat in norms else None,
-            "weight": client.weight_fraction,
-            "score": client.score,
+            "norm": _figure(norm / ONE if norm else None, ".6g", client.seat in recorded),
+            "weight": _figure(client.weight_fraction, ".2%", hidden and client.seat in cohort),
+            "score": _figure(client.score, ".2f", client.outcome == Outcome.FLAGGED),
             "cell": states[client.id],
             "event": events.get(client.seat),
             "reason": reason(past, client.seat) if client.seat in events else "",
         }
 
 
+def _figure(value: float | None, form: str, exists: bool) -> str:
+    """A figure that `exists`, but has no value here, is sealed."""
+    return SEALED * exists if value is None else format(value, form)
+
+
+def namings(rounds: list[Round]) -> dict[tuple[str, str], list[int]]:
+    """The rounds in which edges were named, by each edge's account and its misdeed."""
+    found: dict[tuple[str, str], list[int]] = {}
+    for past in rounds:
+        for args in past.brief.args("EdgeNamed"):
+            deed = past.brief.misdeed_of(args["edge"])
+            found.setdefault((args["account"], deed), []).append(past.number)
+    return found
+
+
 def heat_map(past: Round) -> Mapping[str, Any] | None:
     """A round's pairwise distances with their shades, or None if it has none. The scale is
     logarithmic, so that one far outlier does not wash out the rest."""
-    if not past.is_measured:
+    if not past.is_measured or past.clear is None:
         return None
-    distances = past.log.distances(len(past.seating.clients))
+    distances = past.clear.distances(len(past.seating.clients))
     known = distances[np.isfinite(distances) & ~np.eye(len(distances), dtype=bool)]
     if not known.size:
         return None
