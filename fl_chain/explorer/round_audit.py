@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from fl_chain.chain.node import to_hex
 from fl_chain.chain.state import seats_in
+from fl_chain.explorer.calls import Calls
 from fl_chain.explorer.history import Round
-from fl_chain.explorer.ledger import Log
 from fl_chain.protocol.identity import manifest_digest, signed_by
 from fl_chain.protocol.reconstruction import agreements
-from fl_chain.protocol.sealing import attested_cohort
+from fl_chain.protocol.sealing import attested_cohort, hash_records, hash_seal
+from fl_chain.protocol.upload import Invitation
 
 
 @dataclass
@@ -18,12 +17,12 @@ class RoundAudit:
     """Checks everything of a round but its verdict, and notes what it meets on the way.
 
     `liars` are the edges whose posts are wrong, and `dissenters` those that voted for another
-    model. `indirect` counts events whose calldata went through another contract.
+    model.
     """
 
     past: Round
+    calls: Calls
     signatures: int = 0
-    indirect: int = 0
     liars: set[int] = field(default_factory=set)
     dissenters: set[int] = field(default_factory=set)
 
@@ -34,31 +33,10 @@ class RoundAudit:
         yield from self._distances()
         yield from self._votes()
 
-    def _call(self, log: Log) -> dict[str, Any] | None:
-        self.indirect += log.transaction.arguments is None
-        return log.transaction.arguments
-
-    def _as_called(self, name: str, function: str, **same: str) -> Iterator[str]:
-        """Checks that each edge's event `name` came from its own call of `function`. `same` maps
-        the event's arguments to those of the call that they must equal."""
-        seen = set()
-        for log in self.past.find(name):
-            edge, call = log.args["edge"], self._call(log)
-            if edge in seen:
-                yield f"edge {edge} has two of {name}"
-            seen.add(edge)
-            if call is None:
-                continue
-            if log.transaction.sender != to_hex(self.past.seating.edges[edge].account):
-                yield f"{name} of edge {edge} was sent by another account"
-            said = log.transaction.function == function and call["number"] == self.past.number
-            if not said or any(log.args[ours] != call[theirs] for ours, theirs in same.items()):
-                yield f"{name} of edge {edge} is not what its transaction said"
-
     def _manifests(self) -> Iterator[str]:
         seating = self.past.seating
         for log in self.past.find("ManifestRecorded"):
-            if (call := self._call(log)) is None:
+            if (call := self.calls.of(log)) is None:
                 continue
             seat, norm, manifest = (log.args[key] for key in ("client", "norm", "manifestHash"))
             signed = manifest_digest(seating, self.past.number, seat, norm, manifest)
@@ -69,7 +47,7 @@ class RoundAudit:
                 yield f"client {client} did not sign the manifest and the norm that are recorded"
 
     def _cohort(self) -> Iterator[str]:
-        yield from self._as_called("UploadsAttested", "attest", uploads="uploads")
+        yield from self.calls.mismatches("UploadsAttested", "attest", uploads="uploads")
         log, seating = self.past.log, self.past.seating
         attestations = (seats_in(args["uploads"]) for args in log.args("UploadsAttested"))
         attested = attested_cohort(attestations, seating.thresholds)
@@ -77,9 +55,13 @@ class RoundAudit:
         if log.has_cohort and cohort != log.cohort:
             ours, theirs = seating.ids_of(cohort), seating.ids_of(log.cohort)
             yield f"the attestations give the cohort {ours}, but {theirs} was sealed"
+        invitation = Invitation(seating, self.past.number, self.past.start_hash, opened_at=0)
+        seal = hash_seal(hash_records(invitation, log.records), log.cohort)
+        if log.has_cohort and seal != log.seal:
+            yield "the seal is not the hash of the records and the cohort"
 
     def _distances(self) -> Iterator[str]:
-        yield from self._as_called("SharesPosted", "post", shares="shares")
+        yield from self.calls.mismatches("SharesPosted", "post", shares="shares")
         log = self.past.log
         agreed = {a.chunk: a for a in agreements(log.posts, self.past.seating.thresholds)}
         for chunk, measurements in log.resolved.items():
@@ -88,11 +70,11 @@ class RoundAudit:
             elif measurements != agreed[chunk].measurements():
                 yield "the distances on the chain are not those that the edges' shares give"
         self.liars = {edge for agreement in agreed.values() for edge in agreement.liars()}
-        for edge in log.named.keys() - self.liars:
+        for edge in log.named.keys() - log.named_for_verdict - self.liars:
             yield f"edge {edge} was named, but its shares are right"
 
     def _votes(self) -> Iterator[str]:
-        yield from self._as_called("ModelVoted", "vote", modelHash="nextModel")
+        yield from self.calls.mismatches("ModelVoted", "vote", modelHash="nextModel")
         past, fixed = self.past, self.past.log.weights_hash
         for log in past.find("ModelVoted"):
             call = log.transaction.arguments

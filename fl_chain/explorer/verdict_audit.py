@@ -1,12 +1,23 @@
 """Weighs a past round again, and compares that with the verdict on the chain."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 from fl_chain.explorer.history import Round
 from fl_chain.explorer.ledger import Ledger
-from fl_chain.protocol.weighing import Judge, Terms, weigh
+from fl_chain.protocol.ballot import judge_sealed
+from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.viewing import ViewingKey
+from fl_chain.protocol.weighing import Judge, Terms, Weighing, weigh
 
-_RESULTS = ("FilterPaused", "WeightsFixed", "RoundAborted")
+_VERDICT_EVENTS = (
+    *("WeightsFixed", "VerdictFixed"),
+    *("ClientFlagged", "FilteringWeakened", "ModelCommitted"),
+)
+# Each of these calls emits one of its events, if it succeeds.
+_RESULTS = {
+    "filter": ("FilterPaused", "WeightsFixed", "RoundAborted"),
+    "voteVerdict": ("VerdictVoted",),
+}
 
 
 def verdict_block(past: Round) -> int | None:
@@ -16,10 +27,10 @@ def verdict_block(past: Round) -> int | None:
     Any weights or flags count, and so does an abort by a call of the filter. A call may go through
     another contract, so any abort of a measured round before its deadline counts too.
     """
-    if given := past.find("WeightsFixed", "ClientFlagged", "FilteringWeakened", "ModelCommitted"):
+    if given := past.find(*_VERDICT_EVENTS):
         return given[0].transaction.block
     seals, aborts = past.find("RoundSealed"), past.find("RoundAborted")
-    if aborts and aborts[0].transaction.function == "filter":
+    if aborts and aborts[0].transaction.function in _RESULTS:
         return aborts[0].transaction.block
     if not aborts or not past.is_measured:
         return None
@@ -27,17 +38,17 @@ def verdict_block(past: Round) -> int | None:
     return aborts[0].transaction.block if aborts[0].transaction.timestamp <= deadline else None
 
 
-def silent_filters(ledger: Ledger) -> Iterator[str]:
-    """A call of the filter that succeeds pauses, fixes weights or aborts. One that shows none of
-    these has lost its events, and with them a verdict."""
+def silent_calls(ledger: Ledger) -> Iterator[str]:
+    """Finds calls of the filter, and votes on a verdict, that succeeded but show no result. They
+    have lost their events, and perhaps with them a verdict."""
     for sent in ledger.transactions:
-        has_result = any(log.name in _RESULTS for log in sent.logs)
-        if sent.succeeded and not has_result and sent.contract and sent.function == "filter":
-            yield f"the transaction {sent.hash} ran the filter, but its events give no verdict"
+        results = _RESULTS.get(sent.function) if sent.succeeded and sent.contract else None
+        if results and not any(log.name in results for log in sent.logs):
+            yield f"the transaction {sent.hash} called {sent.function}, but no event has its result"
 
 
 def rejection_mismatches(past: Round) -> Iterator[str]:
-    """Checks that a round rejected exactly the clients whose proofs fail.
+    """Checks that a public round rejected exactly the clients whose proofs fail.
 
     That needs no rule. A round without a verdict may have rejections too, if its rule paused.
     """
@@ -54,14 +65,49 @@ def rejection_mismatches(past: Round) -> Iterator[str]:
 
 
 def verdict_mismatches(past: Round, name: str, rule: Judge) -> Iterator[str]:
-    """Compares a measured round's flags and weights with those of `rule`, which goes by `name`."""
-    log, seating = past.log, past.seating
-    expected = weigh(rule, Terms.of(seating), log.norms, log.cohort, log.measurements)
-    if expected.flags != log.flags:
-        ours, theirs = seating.ids_of(expected.flags), seating.ids_of(log.flags)
-        scores = " with other scores" if ours == theirs else ""
-        yield f"{name} flags {ours}, but the chain {theirs}{scores}"
-    if expected.weights != log.weights:
-        yield f"the weights or the step on the chain are not {name}'s"
+    """Compares a measured round's flags and weights with those of `rule`, which goes by `name`.
+    A sealed round must have been unsealed."""
+    log = past.log
+    if past.unsealed:
+        expected = yield from _sealed(past, name, rule, past.unsealed.verdict.key)
+    else:
+        expected = yield from _public(past, name, rule)
     if expected.filtering != log.filtering:
         yield f"filtering was reported as {log.filtering}"
+
+
+def _public(past: Round, name: str, rule: Judge) -> Generator[str, None, Weighing]:
+    log, seating = past.log, past.seating
+    expected = weigh(rule, Terms.of(seating), log.norms, log.cohort, log.measurements)
+    yield from _same_clients(past, f"{name} flags", expected.flags, log.flags)
+    if expected.flags.keys() == log.flags.keys() and expected.flags != log.flags:
+        yield f"{name} flags {seating.ids_of(log.flags)} too, but with other scores"
+    if expected.weights != log.weights:
+        yield f"the weights or the step on the chain are not {name}'s"
+    return expected
+
+
+def _sealed(past: Round, name: str, rule: Judge, key: ViewingKey) -> Generator[str, None, Weighing]:
+    """Works out the ballot as an edge does, and holds the chain's commitments to it."""
+    log, fixed = past.log, past.log.args("VerdictFixed")[-1]
+    verdict = judge_sealed(rule, past.seating, key, log.measurements)
+    ballot, expected = verdict.ballot, verdict.weighing
+    if ballot.hash != fixed["ballotHash"]:
+        votes = log.args("VerdictVoted")
+        edges = sorted(vote["edge"] for vote in votes if vote["ballotHash"] == fixed["ballotHash"])
+        yield f"edges {edges} fixed a verdict that is not {name}'s"
+    yield from _same_clients(past, "the viewing key rejects", expected.rejected, log.rejected)
+    yield from _same_clients(past, f"{name} flags", expected.flags, log.flags)
+    if ballot.weights_hash != fixed["weightsHash"]:
+        yield f"the weights, the step or the scores that the chain commits to are not {name}'s"
+    if ballot.next_memory != fixed["nextMemory"]:
+        yield f"the memory that the chain commits to is not {name}'s"
+    return expected
+
+
+def _same_clients(
+    past: Round, doing: str, expected: Iterable[Seat], on_chain: Iterable[Seat]
+) -> Iterator[str]:
+    ours, theirs = past.seating.ids_of(expected), past.seating.ids_of(on_chain)
+    if ours != theirs:
+        yield f"{doing} {ours}, but the chain {theirs}"

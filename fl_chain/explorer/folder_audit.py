@@ -1,0 +1,85 @@
+"""Checks what only a run folder has: its signed transactions, its summary and its model."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import rlp
+from eth_hash.auto import keccak
+
+from fl_chain.chain.node import from_hex, to_hex
+from fl_chain.chain.outcomes import Outcome
+from fl_chain.errors import InputError
+from fl_chain.explorer.history import History, Round
+from fl_chain.explorer.ledger import Signed, Transaction
+from fl_chain.runs import MODEL, SUMMARY, read_summary
+
+
+def folder_mismatches(history: History, folder: Path) -> Iterator[str]:
+    yield from filter(None, map(_forged, history.ledger.transactions))
+    yield from _summary_mismatches(history, folder)
+
+
+def _forged(transaction: Transaction) -> str | None:
+    """Describes how a run folder's entry departs from its signed bytes; None if it does not."""
+    from eth_account import Account  # slow to import
+
+    raw, hash_ = transaction.raw, transaction.hash
+    assert raw is not None
+    try:
+        sender, signed = Account.recover_transaction(raw).lower(), Signed.decode(raw)
+    except Exception:  # of many kinds, from three libraries
+        return f"the transaction {hash_} is malformed"
+    creates, target = signed.to == "0x", signed.to
+    if creates:  # or one deployment's code could pass for another's
+        target = to_hex(keccak(rlp.encode([from_hex(sender), signed.nonce]))[12:])
+    claimed = (hash_, transaction.sender, transaction.creates, transaction.target)
+    if (to_hex(keccak(raw)), sender, creates, target) != claimed:
+        return f"the transaction {hash_} is not the one that its sender signed"
+    return None
+
+
+def _summary_mismatches(history: History, folder: Path) -> Iterator[str]:
+    summary = read_summary(folder)
+    if summary is None:
+        yield f"{folder} has no {SUMMARY}"
+        return
+    try:
+        # A run that was killed may have committed one model more than it got to report.
+        reported = {entry["round"]: entry for entry in summary["rounds"]}
+        committed = [n for n, past in history.rounds.items() if past.model_hash]
+        if list(reported) not in (committed, committed[:-1]):
+            yield f"{SUMMARY} has other rounds than the chain committed"
+        for number, entry in reported.items():
+            for key, value in _as_summarised(history.rounds[number]).items():
+                if entry[key] != value:
+                    yield f"round {number}: {SUMMARY} has {key} {entry[key]}, but the chain {value}"
+        last = history.rounds[max(reported)].model_hash if reported else history.first_model
+        if summary["model_hash"] != (last or b"").hex() or hash_of(folder / MODEL) != last:
+            yield f"{MODEL}, or its hash in {SUMMARY}, is not the last model that the run committed"
+    except (LookupError, TypeError, ValueError) as error:
+        yield f"{SUMMARY} does not fit the chain: {error}"
+
+
+def _as_summarised(past: Round) -> Mapping[str, Any]:
+    """What the summary's entry for a round must say. Sealed weights are left out."""
+    log, outcomes = past.brief, past.outcomes
+    return {
+        "invited": list(past.seating.ids),
+        "flagged": outcomes.ids(Outcome.FLAGGED),
+        "rejected": outcomes.ids(Outcome.REJECTED),
+        "absent": outcomes.ids(Outcome.ABSENT),
+        "named": sorted(log.named),
+        **({} if past.is_hidden else {"shares": outcomes.weight_fractions}),
+        "filtering": log.filtering,
+        "model_hash": (past.model_hash or b"").hex(),
+    }
+
+
+def hash_of(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
