@@ -10,6 +10,7 @@ from fl_chain.explorer.audit import audit
 from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import ChainReader, Ledger, artifact
 from tests.commands import command
+from tests.explorer.chains import change_digit
 from tests.learning.toys import train
 from tests.promises.hostile import Cheat, turn
 from tools.artifacts import ROOT
@@ -57,10 +58,6 @@ def test_a_changed_verdict_in_the_summary_fails(folder, key, value):
     (folder / "summary.json").write_text(json.dumps(summary))
     status, text = command("audit", folder)
     assert (status, f"round 2: summary.json has {key} {value}, but the chain" in text) == (1, True)
-
-
-def change_digit(text, place):
-    return text[:place] + ("1" if text[place] == "0" else "0") + text[place:][1:]
 
 
 @pytest.mark.parametrize(

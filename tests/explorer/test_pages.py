@@ -1,7 +1,6 @@
 """The explorer in a real browser."""
 
 import re
-import shutil
 import subprocess
 import sys
 import urllib.error
@@ -10,33 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import fl_chain
+from fl_chain.errors import Refusal
 from fl_chain.explorer.server import FolderExplorer, LiveExplorer
+from tests.explorer.chains import UPDATES, keys_of
 from tests.explorer.conftest import MARKUP
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    path = next(filter(None, map(shutil.which, names)), None)
-    assert path, "these tests need Chromium on the PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=path, args=["--disable-background-networking"]
-        )
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test if a page asks another host for anything, or breaks its own policy."""
-    page, trouble = browser.new_page(), []
-    page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or trouble.append(r.url))
-    page.on("console", lambda message: "404" in message.text or trouble.append(message.text))
-    yield page
-    page.close()
-    assert trouble == []
+from tests.promises.hostile import DeadEdge
 
 
 @contextmanager
@@ -116,8 +96,9 @@ def test_search_finds_rounds_members_hashes_and_events(page, recorded):
         expect(page.locator(".brand")).to_contain_text(MARKUP)
 
 
-def test_every_link_leads_to_a_page_and_no_other_host_may_read_one(recorded):
-    with FolderExplorer(recorded.folder).serving(0) as url:
+@pytest.mark.parametrize("run", ["folder", "sealed", "keyless"])
+def test_every_link_leads_to_a_page_and_no_other_host_may_read_one(request, run):
+    with FolderExplorer(request.getfixturevalue(run)).serving(0) as url:
         seen, waiting = set(), {"/"}
         while waiting:
             seen.add(path := waiting.pop())
@@ -148,4 +129,54 @@ def test_a_live_chain_is_followed_and_markup_in_a_name_is_text(page, rng):
             page.goto(url)
             page.locator("#suspects").get_by_text(MARKUP).click()
             expect(page.locator("h1")).to_have_text(f"{MARKUP} (client 2)")
+            expect(page.locator("img")).to_have_count(0)
+
+
+def test_without_keys_a_sealed_run_shows_its_flags_and_no_figure(page, recorded_sealed, keyless):
+    attacker = recorded_sealed.attackers[0]
+    with FolderExplorer(keyless).serving(0) as url:
+        page.goto(url)
+        expect(page.locator("#sealing")).to_contain_text("Sealed.")
+        expect(page.locator("#gas")).to_have_text(f"{sum(r.gas for r in recorded_sealed.rounds):,}")
+        expect(page.locator("#grid .flagged")).to_have_count(6)
+        expect(page.locator("#grid .sealed")).to_have_count(18)
+        expect(page.locator("main")).to_contain_text("edge 3 was named for a wrong verdict")
+        row = page.locator("#suspects tr", has_text=f"client {attacker}").first
+        expect(row).to_contain_text("sealed")
+
+        row.get_by_text("round 3").click()
+        assert set(page.locator("#clients td.n").all_inner_texts()) == {"sealed", ""}
+        expect(page.locator("#distances")).to_contain_text("sealed")
+        expect(page.locator("svg")).to_have_count(0)
+        page.locator(f"#client-{attacker}").get_by_role("link", name="flagged").click()
+        expect(page.locator("[data-name=score]").first).to_contain_text("sealed")
+
+
+def test_with_its_keys_a_sealed_run_shows_what_a_public_one_does(page, recorded, sealed):
+    def shown(folder):
+        with FolderExplorer(folder).serving(0) as url:
+            page.goto(url)
+            grid = page.locator("#grid td a").evaluate_all("cells => cells.map(c => c.title)")
+            assert page.goto(url + "/round/3").headers["cache-control"] == "no-store"
+            distances = page.locator("#distances title").all_text_contents()
+            assert (len(grid), len(distances)) == (24, 56)
+            return grid, distances, page.locator("#clients").inner_text()
+
+    assert shown(recorded.folder) == shown(sealed)
+    expect(page.locator("#sealing")).to_contain_text(re.compile("Unsealed.*3 of 3.*secret", re.S))
+
+
+def test_a_page_says_why_its_key_is_missing_and_an_edges_words_are_text(page):
+    class Rude(DeadEdge.Handler):
+        def handle(self, caller, request):
+            raise Refusal(MARKUP)
+
+    with fl_chain.LocalFederation(clients=8, distances="sealed") as federation:
+        federation.aggregate(UPDATES)
+        for edge in federation.edges:
+            edge.handler.__class__ = Rude
+        with LiveExplorer(federation.contract, {}, keys_of(federation)).serving(0) as url:
+            page.goto(url)
+            page.locator("#sealing").get_by_text("Round 1").click()
+            expect(page.locator("#withheld")).to_contain_text(f"edge 4: {MARKUP}")
             expect(page.locator("img")).to_have_count(0)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import contextmanager
 
 import eth_abi
 import numpy as np
@@ -19,10 +18,11 @@ from fl_chain.errors import SetupError
 from fl_chain.explorer import ledger
 from fl_chain.explorer.audit import audit
 from fl_chain.explorer.history import History
-from fl_chain.explorer.ledger import ChainReader, Ledger, artifact
+from fl_chain.explorer.ledger import Ledger, artifact
 from fl_chain.node.client import Client
 from fl_chain.protocol.encoding import ONE
 from tests.commands import command
+from tests.explorer.chains import UPDATES, chain_report, delete, editing, history_of, is_event, live
 from tests.learning.toys import train
 from tests.promises.hostile import Cheat, turn
 from tools.artifacts import ROOT
@@ -31,32 +31,6 @@ BUILD = ROOT / "build/contracts"
 VERDICT = ("ClientFlagged", "FilteringWeakened", "WeightsFixed")
 WRONG_WEIGHTS = "the weights or the step on the chain are not the rule's"
 AT_THE_DEADLINE = "no weights were fixed before the deadline"
-# Two of the eight point the other way.
-UPDATES = np.random.default_rng(0).normal(1, 0.3, (8, 50)) * np.repeat([-1, 1], [2, 6])[:, None]
-
-
-def is_event(log, *names):
-    return log["topics"][0] in [to_hex(artifact("Federation").topic(name)) for name in names]
-
-
-@contextmanager
-def editing(folder):
-    """Yields a run folder's transactions, and writes them back."""
-    header, *entries = map(json.loads, (folder / "chain.jsonl").read_text().splitlines())
-    yield entries
-    (folder / "chain.jsonl").write_text("".join(json.dumps(e) + "\n" for e in (header, *entries)))
-
-
-def delete(entries, number, *names):
-    doomed = [
-        (entry, log)
-        for entry in entries
-        for log in entry["logs"]
-        if is_event(log, *names) and int(log["topics"][1], 16) == number
-    ]
-    assert doomed
-    for entry, log in doomed:
-        entry["logs"].remove(log)
 
 
 def change_a_weight(entry):
@@ -70,14 +44,6 @@ def change_a_weight(entry):
     return entry
 
 
-def live(federation):
-    return ["--rpc", federation.node.url, "--contract", federation.address]
-
-
-def history_of(federation):
-    return History(ChainReader(federation.contract).read())
-
-
 def reported(*target):
     status, text = command("audit", *target, "--json")
     report = json.loads(text)
@@ -87,11 +53,6 @@ def reported(*target):
 
 def outcome(report):
     return report["passed"], report["verdicts"], report["mismatches"]
-
-
-def chain_report(folder):
-    """The audit of a folder's chain alone, so that no summary can give a cheater away."""
-    return audit(History(Ledger.of_folder(folder)))
 
 
 def script(federation, weights, flags=()):
