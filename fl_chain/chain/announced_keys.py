@@ -1,4 +1,8 @@
-"""Reads the sealing keys that edges announce on the roster, a fresh one for each round."""
+"""Reads the sealing keys that edges announce on the roster, a fresh one for each round.
+
+An RPC node can show any event, and would read every update sealed to keys of its own. So the last
+two words of an announcement are the edge's signature on the others.
+"""
 
 from collections.abc import Sequence
 
@@ -6,8 +10,16 @@ from fl_chain.chain.abi import Struct
 from fl_chain.chain.node import to_hex
 from fl_chain.chain.roster import RosterContract
 from fl_chain.protocol import boxes
-from fl_chain.protocol.identity import hash_words
+from fl_chain.protocol.identity import Identity, hash_words, sealing_keys_digest, signed_by
 from fl_chain.protocol.parameters import Address, Seating
+
+
+def signed_keys(
+    edge: Identity, seating: Seating, first_round: int, keys: Sequence[bytes]
+) -> list[bytes]:
+    """The words that announce these keys, one for each round from `first_round` on."""
+    signature = edge.sign(sealing_keys_digest(seating, first_round, keys))
+    return [*keys, signature[:32], signature[32:]]
 
 
 class AnnouncedKeys:
@@ -30,25 +42,29 @@ class AnnouncedKeys:
             found: list[bytes | None] = [edge.sealing_key for edge in seating.edges]
         else:
             accounts = [edge.account for edge in seating.edges]
-            found = [keys.get(number) for keys in self.announced_by(accounts)]
+            found = [keys.get(number) for keys in self.announced_by(seating, accounts)]
         valid = [key if key and boxes.is_valid(key) else None for key in found]
         if all(valid):  # a simulation's clients all ask in turn
             self._last = seating, number, valid
         return valid
 
-    def announced_by(self, edges: Sequence[Address]) -> list[dict[int, bytes]]:
-        """Each edge's present keys, by round."""
+    def announced_by(self, seating: Seating, edges: Sequence[Address]) -> list[dict[int, bytes]]:
+        """Each edge's present keys, by round. `seating` may be any of the federation's."""
         pairs = zip(edges, self._roster.announcements(edges), strict=True)
-        return [self._keys(edge, announcement) for edge, announcement in pairs]
+        return [self._keys(seating, edge, announcement) for edge, announcement in pairs]
 
-    def _keys(self, edge: Address, announcement: Struct) -> dict[int, bytes]:
+    def _keys(self, seating: Seating, edge: Address, announcement: Struct) -> dict[int, bytes]:
         block, wanted = announcement["blockNumber"], announcement["hash"]
         if any(wanted) and self._by_edge.get(edge, (b"",))[0] != wanted:
             roster = self._roster
             topics = [to_hex(roster.artifact.topic("KeysAnnounced")), to_hex(edge.rjust(32, b"\0"))]
             for log in roster.node.logs([roster.address], topics, block, block):
                 args = roster.artifact.decode_log(log).args
-                if hash_words(args["firstRound"], *args["keys"]).startswith(wanted):
-                    self._by_edge[edge] = wanted, args["firstRound"], args["keys"]
+                first, words = args["firstRound"], args["keys"]
+                if hash_words(first, *words).startswith(wanted):
+                    keys, signature = words[:-2], b"".join(words[-2:])
+                    signed = signed_by(edge, sealing_keys_digest(seating, first, keys), signature)
+                    self._by_edge[edge] = wanted, first, keys if signed else ()
+                    break
         found, first, keys = self._by_edge.get(edge, (b"", 0, ()))
         return dict(enumerate(keys, first)) if found == wanted else {}

@@ -6,10 +6,11 @@ another's key, years later, to read them all.
 
 import threading
 
+from fl_chain.chain.announced_keys import signed_keys
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Phase, Status
 from fl_chain.node.storage import Store, delete_before
-from fl_chain.protocol.boxes import SealingKey
+from fl_chain.protocol.boxes import KEY_BYTES, SealingKey
 from fl_chain.protocol.identity import Identity
 from fl_chain.sharing.blobs import Blob
 
@@ -32,7 +33,8 @@ class SealingKeys:
         if self._contract.kind.version == 1:
             return self._identity.sealing_key
         with self._lock:
-            if (name := (number, "key")) not in self._store.list_keys():
+            name = (number, "key")
+            if name not in self._store.list_keys() or len(self._store.get(name)) != KEY_BYTES:
                 self._store.put(name, SealingKey().secret)
             return SealingKey(bytes(self._store.get(name)[:]))
 
@@ -45,12 +47,13 @@ class SealingKeys:
         if self._checked == (status.block, status.now):
             return False
         first, next_round = status.round + (not takes_uploads), status.round + 1
-        (announced,) = self._contract.announced_keys.announced_by([self._identity.address])
+        edge, seating = self._identity, status.seating
+        (announced,) = self._contract.announced_keys.announced_by(seating, [edge.address])
         if all(announced.get(n) == self.of_round(n).public for n in {first, next_round}):
             self._checked = status.block, status.now
             return False
         keys = [self.of_round(n).public for n in range(first, first + _ANNOUNCED_AT_ONCE)]
-        self._contract.registry.announce(self._identity, first, keys)
+        self._contract.registry.announce(edge, first, signed_keys(edge, seating, first, keys))
         return True
 
     def erase_before(self, number: int) -> None:

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from fl_chain.errors import Refusal
 
 BOX_OVERHEAD = 48
+KEY_BYTES = 32
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
@@ -19,7 +20,7 @@ _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM
 class SealingKey:
     """An X25519 key that boxes are sealed to. With no argument, a fresh random one."""
 
-    secret: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
+    secret: bytes = field(default_factory=lambda: os.urandom(KEY_BYTES), repr=False)
 
     @cached_property
     def _key(self) -> X25519PrivateKey:

@@ -1,6 +1,7 @@
 """A party's keys: its Ethereum account, and the EIP-712 messages that it signs."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -16,6 +17,7 @@ SIGNATURE_BYTES = 64
 _DOMAIN = b"EIP712Domain(string name,string version,uint256 chainId,address verifyingContract)"
 _MANIFEST = keccak(b"Manifest(uint256 round,address client,uint256 norm,bytes32 manifestHash)")
 _RECEIPT = keccak(b"Receipt(uint256 round,address client,bytes32 manifestHash)")
+_SEALING_KEYS = keccak(b"SealingKeys(uint256 firstRound,bytes32[] keys)")
 _HALF_ORDER = coincurve.utils.GROUP_ORDER_INT // 2
 
 
@@ -96,6 +98,11 @@ def manifest_digest(
 def receipt_digest(seating: Seating, round_number: int, seat: Seat, manifest_hash: bytes) -> bytes:
     """The EIP-712 hash that an edge signs as its receipt for an upload."""
     return _typed(seating, _RECEIPT, round_number, seating.account_of(seat), manifest_hash)
+
+
+def sealing_keys_digest(seating: Seating, first_round: int, keys: Sequence[bytes]) -> bytes:
+    """The EIP-712 hash that an edge signs for its keys, one for each round from the first on."""
+    return _typed(seating, _SEALING_KEYS, first_round, hash_words(*keys))
 
 
 def _typed(seating: Seating, *struct: int | bytes) -> bytes:

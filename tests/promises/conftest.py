@@ -15,3 +15,10 @@ def federation():
 @pytest.fixture
 def updates(rng):
     return list(1 + rng.standard_normal((8, 50)))
+
+
+@pytest.fixture
+def sealed():
+    """The same federation, with sealed rounds."""
+    with LocalFederation(clients=8, distances="sealed") as federation:
+        yield federation
