@@ -98,6 +98,12 @@ class EdgeState:
         """Whether an account is an edge of the current round, or of the last one."""
         return self.status.seating.edge_of(account) is not None
 
+    def check_consent(self) -> None:
+        """Raises `Refusal` unless its operator agreed to the current round's members, or the last
+        round's. The owner can seat an edge of its own, and so pass `is_edge`."""
+        with self._lock:
+            self._consent.approve(self.status)
+
     def store_model(self, model: Model) -> None:
         """Keeps a model for others to fetch. They ask by its hash, so a wrong one does no harm."""
         with self._lock:

@@ -64,6 +64,7 @@ class RequestHandler:
             case requests.GetMemory():
                 if not self.state.is_edge(caller):
                     raise Refusal("only edges may send GetMemory")
+                self.state.check_consent()
                 return self.state.memories.answer(request)
             case requests.GetViewingKey():
                 return self.state.viewing_keys.answer(caller, request)
