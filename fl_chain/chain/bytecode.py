@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-PUSH1, PUSH32, INVALID = 0x60, 0x7F, 0xFE
+JUMPDEST, PUSH1, PUSH32, INVALID = 0x5B, 0x60, 0x7F, 0xFE
 
 # The instructions whose result is not fixed by a call's input and the contract's own code.
 _OUTSIDE = {
@@ -13,9 +13,12 @@ _OUTSIDE = {
 
 
 def instructions(code: bytes) -> Iterator[tuple[int, int]]:
-    """Each instruction's offset and opcode, up to the INVALID after which solc puts only data."""
+    """Each instruction's offset and opcode, up to the INVALID after which solc puts only data.
+    An INVALID before a JUMPDEST is the source's own `invalid()`, and the code goes on."""
     offset = 0
-    while offset < len(code) and (opcode := code[offset]) != INVALID:
+    while offset < len(code):
+        if (opcode := code[offset]) == INVALID and JUMPDEST not in code[offset + 1 : offset + 2]:
+            return
         yield offset, opcode
         offset += 1 + (opcode - PUSH1 + 1 if PUSH1 <= opcode <= PUSH32 else 0)
 

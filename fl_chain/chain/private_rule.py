@@ -8,13 +8,15 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
 
+from eth_abi.exceptions import DecodingError
+
 from fl_chain.chain.abi import Artifact
 from fl_chain.chain.anvil import run_anvil
 from fl_chain.chain.bytecode import outside_reads
 from fl_chain.chain.node import Node, to_hex
 from fl_chain.chain.releases import is_code_of
 from fl_chain.chain.rule import RuleContract
-from fl_chain.errors import InputError
+from fl_chain.errors import ChainError, InputError, Refusal
 from fl_chain.protocol.parameters import Address
 from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.verdict import Cohort, Verdict
@@ -68,4 +70,8 @@ class _Sandboxed:
     def _running(self) -> Iterator[RuleContract]:
         with run_anvil(*_EMPTY_CHAIN) as anvil, closing(Node(anvil.url)) as node:
             node.request("anvil_setCode", to_hex(self.address), to_hex(self.code))
-            yield RuleContract(node, self.address, self.federation)
+            try:
+                yield RuleContract(node, self.address, self.federation)
+            except (ChainError, DecodingError) as error:
+                # An edge then goes on to enforce the deadline. The error may quote sealed values.
+                raise Refusal(f"the rule gave no verdict ({type(error).__name__})") from None
