@@ -20,7 +20,7 @@ from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.messages import write_words
 from fl_chain.protocol.parameters import Seat
 from fl_chain.protocol.reconstruction import Agreement, agreements
-from fl_chain.protocol.sealing import hash_records
+from fl_chain.protocol.sealing import hash_records, hash_seal
 from fl_chain.protocol.shares import measure, share_of_sum
 from fl_chain.protocol.upload import HeldUpload
 from fl_chain.protocol.weighing import Terms, Weights
@@ -200,18 +200,19 @@ class Edge:
             return False
         if not self._is_confirmed(status, "weights_hash"):
             return False
-        weights, terms = self._weights(status), Terms.of(status.seating)
-        in_cohort = [weights.integers[seat] for seat in status.cohort]
-        # The contract sees to this; but the owner deploys that, and an RPC node reports it.
-        if not meets_floor(in_cohort, terms.hostile, squares=terms.floor_on_squares):
-            raise Refusal("the weights miss the crowd floor, so their sum stays closed")
-
+        # First, as an edge that has forgotten a sealed round cannot work out its weights.
         pinned = state.journal.pin(status.round, status.weights_hash)
         if pinned != status.weights_hash:
             if state.index in status.voted:
                 return False
             self.contract.report_stale_opening(self.identity, status.round, pinned)
             return True
+
+        weights, terms = self._weights(status), Terms.of(status.seating)
+        in_cohort = [weights.integers[seat] for seat in status.cohort]
+        # The contract sees to this; but the owner deploys that, and an RPC node reports it.
+        if not meets_floor(in_cohort, terms.hostile, squares=terms.floor_on_squares):
+            raise Refusal("the weights miss the crowd floor, so their sum stays closed")
         # Only after the journal's entry: an edge that stands by must open no other sum either.
         if state.index not in status.voted and not self._is_needed(status, thresholds.colluding):
             return False
@@ -308,6 +309,9 @@ class Edge:
             yield from agreements(self.contract.log(status, "SharesPosted").posts, thresholds)
 
     def _cohort(self, status: Status) -> list[HeldUpload]:
+        # The pads and the shares of zero are fresh only as long as one seal means one cohort.
+        if hash_seal(status.records, status.cohort) != status.seal:
+            raise Refusal("the RPC node reports a cohort that is not the seal's")
         recorded = self._recorded(status)
         wanted = {seat: recorded[seat] for seat in status.cohort}
         return self.state.inbox_of(status.round).complete(wanted)

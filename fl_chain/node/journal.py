@@ -11,20 +11,21 @@ FORGOTTEN = b"\xff" * 32
 
 
 class Journal:
-    """Holds, for each recent round, the hash of the weights whose sum may be opened. No round
-    before `horizon` is ever opened, so those need no entry."""
+    """Holds, for each recent round, the hash of the weights whose sum may be opened, and of the
+    sealed measurements that may be judged. No round before `horizon` is ever opened, so those need
+    no entry."""
 
     def __init__(self, store: Store[Blob]) -> None:
         self._store = store
         self.horizon = max((n for n, name in store.list_keys() if name == "horizon"), default=0)
 
-    def pin(self, number: int, weights_hash: bytes) -> bytes:
-        """Makes these the only weights of a round, unless it has some already, and gives the ones
-        that hold. They are on the disk before this returns."""
+    def pin(self, number: int, hash_: bytes, of: str = "weights") -> bytes:
+        """Makes this the only hash `of` something in a round, unless it has one already, and gives
+        the one that holds. That is on the disk before this returns."""
         if number < self.horizon:
             return FORGOTTEN
-        if (key := (number, "weights")) not in self._store.list_keys():
-            self._store.put(key, weights_hash)
+        if (key := (number, of)) not in self._store.list_keys():
+            self._store.put(key, hash_)
         return bytes(self._store.get(key)[:])
 
     def forget_before(self, number: int) -> None:

@@ -13,6 +13,7 @@ from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.upload import HeldUpload
 from fl_chain.protocol.viewing import ViewingKey
 from fl_chain.protocol.weighing import Weights
+from fl_chain.sharing.prg import digest
 
 # Gives the cohort's uploads, in the order of their seats.
 FindCohort = Callable[[Status], Sequence[HeldUpload]]
@@ -43,8 +44,9 @@ class SealedJudge:
         """
         state, contract = self._state, self._state.contract
         memory_hash = contract.sealed_status(status).memory_hash
-        log = contract.log(status, "DistancesReconstructed")
-        if len(log.packed_measurements) != packed_size(len(status.cohort)):
+        log = contract.log(status, "RoundSealed", "DistancesReconstructed")
+        seals, padded = [args["seal"] for args in log.args("RoundSealed")], log.packed_measurements
+        if seals != [status.seal] or len(padded) != packed_size(len(status.cohort)):
             raise Refusal("the chain changed while its measurements were read")
         inputs = hash_inputs(
             status.seating_hash, [part for _, part in sorted(log.resolved.items())]
@@ -55,6 +57,11 @@ class SealedJudge:
 
         memory = self._memory(status, memory_hash)
         key = ViewingKey.of(status.seal, self._find_cohort(status), memory)
+        # A seal fixes its measurements. An RPC node that could shift them again and again would
+        # find any true value from the ballots.
+        measured = digest("judged measurements", padded)
+        if state.journal.pin(status.round, measured, of=status.seal.hex()) != measured:
+            raise Refusal("this edge has judged other measurements under this seal")
         viewers = [*(edge.account for edge in status.seating.edges), *state.auditors]
         state.viewing_keys.keep(key, viewers, status.sealed_at + contract.viewing_seconds)
         verdict = judge_sealed(contract.private_judge, status.seating, key, log.measurements)
