@@ -23,10 +23,18 @@ from fl_chain.learning.leakage.accountant import Accountant
 from fl_chain.network import wire
 from fl_chain.network.authentication import Authenticator, sign_request
 from fl_chain.node import transport as requests
+from fl_chain.node.memories import Memories
+from fl_chain.node.storage import MemoryStore
+from fl_chain.node.viewing_keys import KeptKey
+from fl_chain.protocol import codec
+from fl_chain.protocol.boxes import SealingKey
 from fl_chain.protocol.identity import Identity
-from fl_chain.protocol.messages import Receipt, Upload
+from fl_chain.protocol.memory import Memory
+from fl_chain.protocol.messages import Manifest, Receipt, Upload
 from fl_chain.protocol.model import Layout, Model
-from fl_chain.protocol.upload import verify
+from fl_chain.protocol.parameters import SEALED
+from fl_chain.protocol.upload import receive, verify
+from fl_chain.protocol.viewing import ViewingKey
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.watermark.claim import Claim
 from fl_chain.watermark.key import Key
@@ -106,6 +114,43 @@ def test_messages(rng):
     door = Authenticator(b"edge", {parties.clients[0].address}.__contains__)
     header = sign_request(parties.clients[0], b"edge", door.session(), "POST /", b"")
     survives(rng, lambda d: door.authenticate(d.decode("latin-1"), "POST /"), header.encode())
+
+
+def test_sealed_messages(rng):
+    """Each goes on to the checks that its reader makes, as a liar's could be well formed."""
+    parties = Parties(kind=SEALED)
+    upload, seating = parties.deal(), parties.seating
+
+    def held(data):
+        return receive(parties.invitation, Upload.decode(data), 3, 0, parties.keys[0])
+
+    data = upload.head() + bytes(upload.masked_vector)
+    survives(rng, held, data, reach=len(upload.manifest) + 100)
+    survives(rng, lambda d: Manifest.decode(d, seating), upload.manifest)
+
+    memory = Memory(rng.bytes(32), {0: b"a", 11: b""})
+    key = ViewingKey.of(bytes(32), [held(data)], memory)
+
+    def check(key):
+        return key.fits(seating, {0: upload.manifest_hash}), key.memory.commitment
+
+    for value, use in (
+        (memory, lambda found: found.commitment),
+        (key, check),
+        (KeptKey(key, seating.clients), lambda found: check(found.key)),
+    ):
+        assert codec.loads(type(value), codec.dumps(value)) == value
+        survives(rng, lambda d, v=value, u=use: u(codec.loads(type(v), d)), codec.dumps(value))
+    huge = codec.dumps(memory).replace(b'"11"', b'"%s"' % (b"1" * 5000))
+    with pytest.raises(FlChainError, match=r"^the Memory is malformed$"):
+        codec.loads(Memory, huge)
+
+    memories, reply_key = Memories(MemoryStore()), SealingKey().public
+    memories.keep(1, memory)
+    name, head, _ = wire.encode_request(requests.GetMemory(memory.commitment, reply_key))
+    survives(rng, lambda d: memories.answer(wire.decode_request(name, d)), head)
+    name, head, _ = wire.encode_request(requests.GetViewingKey(1, bytes(32), reply_key))
+    survives(rng, lambda d: wire.decode_request(name, d), head)
 
 
 def test_models(rng):

@@ -13,20 +13,30 @@ from fl_chain.node.handler import RequestHandler
 from fl_chain.node.transport import GetModel, Submit
 from fl_chain.protocol.model import Model
 from tests.promises.checks import assert_exact
+from tests.promises.driving import step_to
 from tests.promises.hostile import CensoringEdge, Cheat, DeadEdge, LyingEdge, turn, with_manifest
 
 
-def step_to(federation, phase):
-    while federation.step() < phase:
-        pass
+@pytest.fixture(params=["public", "sealed"])
+def distances(request):
+    return request.param
+
+
+@pytest.fixture
+def federation(distances):
+    with LocalFederation(clients=8, distances=distances) as federation:
+        yield federation
 
 
 @pytest.mark.parametrize("liar", range(5))
-def test_a_lying_edge_is_named_and_changes_nothing(federation, updates, liar):
+def test_a_lying_edge_is_named_and_changes_nothing(federation, updates, distances, liar):
+    lies = ["posted wrong distance shares"] + ["voted for a wrong verdict"] * (
+        distances == "sealed"
+    )
     turn(federation.edges[liar], LyingEdge)
     for _ in range(2):
         result = federation.aggregate(updates)
-        assert result.log.named == {liar: "posted wrong distance shares"}
+        assert result.log.named in [{liar: lie} for lie in lies]
         assert (result.absent, result.rejected) == ([], [])
         assert_exact(federation, result, updates)
 
@@ -39,8 +49,8 @@ def test_spare_edges_stand_by_unless_one_is_needed(federation, updates):
     assert len(federation.aggregate(updates).log.posts) == 5
 
 
-def test_two_liars_are_both_named_when_e_is_2(updates):
-    with LocalFederation(clients=8, edges=9, colluding_edges=2) as federation:
+def test_two_liars_are_both_named_when_e_is_2(updates, distances):
+    with LocalFederation(clients=8, edges=9, colluding_edges=2, distances=distances) as federation:
         for liar in (0, 3):
             turn(federation.edges[liar], LyingEdge)
         result = federation.aggregate(updates)
@@ -184,8 +194,8 @@ def test_every_edge_ends_with_the_committed_bytes(federation, updates):
     assert models == {Model.of({"sum": result.update.astype(np.float32)}).data}
 
 
-def test_edges_wait_for_confirmations(updates):
-    with LocalFederation(clients=8, confirmations=3) as federation:
+def test_edges_wait_for_confirmations(updates, distances):
+    with LocalFederation(clients=8, confirmations=3, distances=distances) as federation:
         result = federation.aggregate(updates)
         assert_exact(federation, result, updates)
         blocks = {}
@@ -193,4 +203,7 @@ def test_edges_wait_for_confirmations(updates):
             receipt = federation.web3.eth.get_transaction_receipt(event.transaction)
             blocks.setdefault(event.name, receipt.blockNumber)
     assert blocks["SharesPosted"] > blocks["RoundSealed"] + 3
-    assert blocks["ModelVoted"] > blocks["WeightsFixed"] + 3
+    assert (
+        blocks["ModelVoted"]
+        > blocks["VerdictFixed" if distances == "sealed" else "WeightsFixed"] + 3
+    )

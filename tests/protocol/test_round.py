@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fl_chain import LocalFederation, RoundFailed
+from fl_chain.chain.round_log import RoundLog
 from fl_chain.protocol import upload
 from fl_chain.protocol.encoding import Encoded, encode
 from fl_chain.protocol.round import Contribution, play_round
@@ -14,8 +15,12 @@ from fl_chain.protocol.seeds import Seeds
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """The seeds that clients draw, by the context of their upload."""
-    seeds, draw = {}, Seeds.draw
+    """The seeds that clients draw, by the context of their upload. Their boxes repeat too, as the
+    seal, and with it every pad and share of zero, depends on those."""
+    seeds, boxes, draw, seal = {}, {}, Seeds.draw, Seeds.seal
+    monkeypatch.setattr(
+        Seeds, "seal", lambda s, c, key: boxes.setdefault((s.context, key), seal(s, c, key))
+    )
     monkeypatch.setattr(Seeds, "draw", lambda *a: seeds.setdefault(a[0], draw(*a)))
     return seeds
 
@@ -49,14 +54,15 @@ def begin(federation, updates, drawn):
         ("mean", {"clients": 7, "sizes": [900, 1, 2, 3, 4, 5, 6]}),
     ],
 )
-def test_it_equals_a_local_federation_bit_for_bit(rng, drawn, monkeypatch, rule, terms):
+@pytest.mark.parametrize("distances", ["public", "sealed"])
+def test_it_equals_a_local_federation_bit_for_bit(rng, drawn, monkeypatch, rule, terms, distances):
     def overlong(update, max_norm):
         """An update that starts with a zero is dealt at twice the length, and so rejected."""
         honest = encode(update, max_norm)
         return Encoded(honest.norm, honest.direction * (1 + (update[0] == 0)))
 
     monkeypatch.setattr(upload, "encode", overlong)
-    with LocalFederation(rule=rule, **terms) as federation:
+    with LocalFederation(rule=rule, distances=distances, **terms) as federation:
         federation.aggregate(list(rng.normal(1, 1, (terms["clients"], 60))))
         outlier, absent, cheat = federation.invited(federation.contract.status())[1:4]
         updates = list(rng.normal(1, 0.3, (terms["clients"], 60)))
@@ -70,7 +76,8 @@ def test_it_equals_a_local_federation_bit_for_bit(rng, drawn, monkeypatch, rule,
     assert (outlier in result.flagged) == (rule != "mean")
     assert played.cohort == log.cohort
     assert hash_seal(hash_records(arguments[0], log.records), played.cohort) == status.seal
-    assert played.measurements.pack() == log.packed_measurements
+    assert log.posts.items() <= played.posts.items()
+    assert played.measurements.pack() == RoundLog(log.events).packed_measurements
     assert played.weighing.rejected == list(log.rejected)
     assert played.weighing.flags == log.flags
     assert played.weighing.weights == log.weights

@@ -2,12 +2,14 @@ import json
 import os
 import shutil
 import stat
+from dataclasses import replace
 
 import pytest
 from torch import nn
 
 import fl_chain
 from fl_chain import InputError
+from fl_chain.protocol.rules import RULES
 from fl_chain.simulation.run_folder import RunFolder
 from tests.learning.toys import CLIENTS, train
 
@@ -53,6 +55,35 @@ def test_a_finished_run_can_be_given_more_rounds(tmp_path, private):
         3,
     ]
     assert run(tmp_path, rounds=3, resume=True, private=private).accuracy == longer.accuracy
+
+
+def test_a_sealed_run_equals_a_public_one_and_resumes_with_its_rules_memory(tmp_path, monkeypatch):
+    def hashes(result):
+        return [r.model_hash for r in result.rounds]
+
+    def remembering(cohort):
+        remembered.append(cohort.memory.get(0, b""))
+        return replace(spectral.twin(cohort), memory={0: remembered[-1] + b"."})
+
+    def photograph(descriptor):
+        if b"." in remembered:
+            stills.append(shutil.copytree(tmp_path / "run", tmp_path / str(len(stills))))
+        fsync(descriptor)
+
+    public = hashes(run(None, rounds=3))
+    spectral, remembered, stills, fsync = RULES["spectral"], [], [], os.fsync
+    monkeypatch.setitem(RULES, "spectral", replace(spectral, twin=remembering))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", photograph)
+        assert hashes(run(tmp_path / "run", distances="sealed")) == public[:2]
+    assert stat.S_IMODE((tmp_path / "run/secrets/viewing").stat().st_mode) == 0o700
+
+    # Killed once the second round's memory is stored but its chain is not; and not killed.
+    early = next(s for s in stills if list(s.glob("secrets/memory/2-*")))
+    for folder, found in ((early, {b".", b".."}), (tmp_path / "run", {b".."})):
+        remembered.clear()
+        assert hashes(run(folder, rounds=3, resume=True, distances="sealed")) == public
+        assert set(remembered) == found
 
 
 def test_a_folder_is_never_taken_for_another_run(tmp_path):
