@@ -1,6 +1,7 @@
 """Inboxes that call one another directly. Any peer's answers can be replaced."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import combinations
@@ -9,6 +10,7 @@ import pytest
 
 from fl_chain.errors import Refusal
 from fl_chain.node.inbox import Inbox
+from fl_chain.node.relays import longest_wait
 from fl_chain.node.scheduler import SequentialScheduler
 from fl_chain.node.storage import MemoryStore, uploads_on_disk
 from fl_chain.node.transport import GetSeeds, GetUpload, Offer, Relay
@@ -156,9 +158,9 @@ def test_an_unsound_upload_is_not_kept_and_takes_no_seat(edges, cause, spoil):
     upload, store = edges.deal(), MemoryStore()
     inbox = edges.start(0, store)
     with pytest.raises(Refusal, match=cause):
-        inbox.accept(replace(upload, **spoil(upload)))
+        inbox.accept(replace(upload, **spoil(upload)), edges.edges[1].address)
     assert (inbox.held, store.list_keys()) == ({}, [])
-    inbox.accept(upload)
+    inbox.accept(upload, edges.clients[0].address)
     assert inbox.upload(0) == upload
 
 
@@ -367,11 +369,13 @@ def test_an_offer_that_nobody_wants_is_no_progress(edges, inbox):
 
 
 @pytest.mark.parametrize("answer", [dead, only(Relay, dead)], ids=["the offer", "the upload"])
-def test_a_peer_that_refuses_is_tried_until_it_takes_the_upload(edges, inbox, answer):
+def test_a_peer_that_refuses_is_tried_until_it_takes_the_upload(edges, inbox, answer, monkeypatch):
     upload, edges.answers[1] = edges.deal(), answer
     inbox.accept(upload)
     assert (spread(inbox), spread(inbox), edges.holders(upload)) == (True, False, [0, 2, 3, 4])
     edges.answers.clear()
+    later = time.monotonic() + longest_wait(edges.seating)
+    monkeypatch.setattr(time, "monotonic", lambda: later)
     assert (spread(inbox), edges.holders(upload)) == (True, [0, 1, 2, 3, 4])
 
 
@@ -459,6 +463,14 @@ def test_any_t_plus_one_holders_make_up_for_a_bad_box(counts):
         assert held.seeds.by_coalition == edges.seeds_for(0, seeds)
     asked = [(p, c) for p, r in edges.asked if isinstance(r, GetSeeds) for c in r.coalitions]
     assert not [coalition for peer, coalition in asked if {0, peer} & set(coalition)]
+
+
+def test_each_recovery_has_its_seeds_sealed_to_a_key_of_its_own(edges):
+    hashes = edges.hand(edges.deal_with_a_bad_box(0, edges.draw(0)), 1, 2)
+    for _ in range(2):
+        edges.start(0, MemoryStore()).complete(hashes)
+    used = {request.reply_key for _, request in edges.asked if isinstance(request, GetSeeds)}
+    assert len(used - {edges.keys[0].public, edges.edges[0].sealing_key.public}) == len(used) == 2
 
 
 def test_seeds_from_peers_stay_off_the_disk_and_are_fetched_again(edges, tmp_path):

@@ -8,6 +8,7 @@ from fl_chain import LocalFederation, Phase, RoundFailed
 from fl_chain.errors import Refusal
 from fl_chain.node.consent import AnyTerms
 from fl_chain.node.edge import Edge
+from fl_chain.node.edge_state import KEPT_MODELS
 from fl_chain.node.handler import RequestHandler
 from fl_chain.node.transport import GetMemory, MemoryTransport
 from fl_chain.protocol.boxes import SealingKey
@@ -88,7 +89,7 @@ def test_it_goes_by_id_and_only_a_committed_model_advances_it(rng):
 
 
 def test_it_outlasts_the_pruning_of_many_aborted_rounds(federation, updates):
-    for _ in range(3):
+    for _ in range(KEPT_MODELS + 4):
         with pytest.raises(RoundFailed, match="too few clients"):
             federation.aggregate([updates[0], *[None] * 7])
     assert step_of(federation.aggregate(updates)) == 2
