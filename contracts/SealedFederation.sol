@@ -5,6 +5,7 @@ import {ISealedFederation} from "./ISealedFederation.sol";
 import {Roster} from "./Roster.sol";
 import {Rounds} from "./Rounds.sol";
 import {Bitmap} from "./libraries/Bitmap.sol";
+import {Field} from "./libraries/Field.sol";
 import {Measurements} from "./libraries/Measurements.sol";
 import {Seats} from "./libraries/Seats.sol";
 
@@ -101,10 +102,12 @@ contract SealedFederation is ISealedFederation, Rounds {
     {
         Progress memory progress = _currentProgress();
         uint256[] memory seats = round.cohort.members();
+        uint256 start = chunk * CHUNK_BYTES;
         uint256 failed = 0;
         for (uint256 position = 0; position < seats.length; ++position) {
             uint256 row = Measurements.size(position);
-            uint256 validity = _wordAt(values, chunk, row + 8) | _wordAt(values, chunk, row + 16);
+            uint256 validity =
+                Field.wordAt(values, start, row + 8) | Field.wordAt(values, start, row + 16);
             if (validity != 0) failed |= 1 << seats[position];
         }
         failed &= ~uint256(progress.failedProofs);
@@ -173,22 +176,6 @@ contract SealedFederation is ISealedFederation, Rounds {
         uint256 chunks = _chunks(Measurements.size(round.cohort.count()));
         for (uint256 chunk = 0; chunk < chunks; ++chunk) {
             inputs = keccak256(abi.encode(inputs, _chunkHashes[chunk]));
-        }
-    }
-
-    /// @dev The 8-byte word at `offset` in the whole measurements; zero if it is in another chunk.
-    function _wordAt(bytes memory values, uint256 chunk, uint256 offset)
-        private
-        view
-        returns (uint256 word)
-    {
-        unchecked {
-            // An offset before the chunk wraps around, and so counts as one after it.
-            offset -= chunk * CHUNK_BYTES;
-        }
-        if (offset >= values.length) return 0;
-        assembly ("memory-safe") {
-            word := shr(192, mload(add(add(values, 32), offset)))
         }
     }
 

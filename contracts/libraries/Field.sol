@@ -29,6 +29,23 @@ library Field {
         return seen & ABOVE_61_BITS == 0;
     }
 
+    /// @notice The word at byte `offset` of a vector, or zero unless `chunk` holds it. `chunk` is
+    /// the vector's part from byte `start` on. Offsets and lengths must be multiples of 8.
+    function wordAt(bytes memory chunk, uint256 start, uint256 offset)
+        internal
+        pure
+        returns (uint256 word)
+    {
+        unchecked {
+            // An offset before the chunk wraps around, and so counts as one after it.
+            offset -= start;
+        }
+        if (offset >= chunk.length) return 0;
+        assembly ("memory-safe") {
+            word := shr(192, mload(add(add(chunk, 32), offset)))
+        }
+    }
+
     /// @notice Σ factors[i] · vectors[i] mod p, for at most 64 canonical vectors of one length.
     function combine(bytes[] calldata vectors, uint256[] memory factors)
         internal

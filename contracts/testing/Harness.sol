@@ -64,6 +64,14 @@ contract Harness {
         return Field.isCanonical(followed[:words.length]);
     }
 
+    function wordAt(bytes calldata chunk, uint256 start, uint256 offset)
+        external
+        pure
+        returns (uint256)
+    {
+        return Field.wordAt(chunk, start, offset);
+    }
+
     function combine(bytes[] calldata vectors, uint256[] calldata factors)
         external
         pure

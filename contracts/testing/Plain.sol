@@ -21,6 +21,15 @@ contract Plain {
         return true;
     }
 
+    function wordAt(bytes calldata chunk, uint256 start, uint256 offset)
+        external
+        pure
+        returns (uint256)
+    {
+        if (offset < start || offset >= start + chunk.length) return 0;
+        return _word(chunk, (offset - start) / 8);
+    }
+
     function combine(bytes[] calldata vectors, uint256[] calldata factors)
         external
         pure

@@ -1,5 +1,7 @@
 """Each piece of assembly against `Plain.sol`, and the crowd floor against its twin."""
 
+import math
+
 import brownie
 import pytest
 
@@ -107,6 +109,51 @@ def test_the_crowd_floor_equals_its_twin_and_a_search_for_the_greatest_cap(harne
         assert not met or (plain.meets_floor(expected, hostile) and max(expected) <= 4096)
         outcomes.add((met, capped))
     assert outcomes == {(False, False), (True, False), (True, True)}
+
+
+def floor_of(harness, proportions, hostile):
+    """The contract's weights, and whether it capped them. They must be its twin's."""
+    met, capped, weights = builtin(harness.crowdFloor(proportions, hostile))
+    assert met
+    assert crowd_floor(proportions, hostile) == (weights, capped)
+    assert plain.meets_floor(weights, hostile)
+    assert max(weights) <= 4096
+    return weights, capped
+
+
+@pytest.mark.parametrize("bits", [119, 120, 121, 124, 125, 128, 129, 192])
+def test_no_square_overflows_in_the_crowd_floor(harness, rng, bits):
+    """A square of 2¹²⁸ wraps to zero, and a hundred of 2¹²⁵ overflow their sum."""
+    top = 2**bits - 1
+    for hostile, proportions in [
+        (33, [top] * 100),
+        (0, [top] + [1] * 99),
+        (1, [2 ** (bits - 1)] * 3 + [2**119 + 12345] * 97),
+        (1, [top] * 3 + [1]),
+        (33, [top] * 34 + [top // 6] * 66),
+        (33, [top * int(share) >> 40 for share in 2 ** rng.uniform(30, 40, 100)]),
+    ]:
+        assert floor_of(harness, proportions, hostile)[0] == plain.floored(proportions, hostile)
+
+
+def test_one_large_weight_cannot_hide_among_many_small_ones(harness):
+    weights, capped = floor_of(harness, [4096] + [630] * 13, 0)
+    assert capped
+    assert weights == plain.floored([4096] + [630] * 13, 0)
+    assert weights[0] / math.hypot(*weights) < 0.58
+
+
+def test_equal_weights_pass_the_crowd_floor_at_every_count(harness):
+    for count in range(3, 101):
+        assert floor_of(harness, [count] * count, count - 3) == ([4096] * count, False)
+
+
+@pytest.mark.parametrize("length", [8, 32, 40])
+def test_a_word_is_read_from_its_own_chunk_alone(both, rng, length):
+    values = rng.bytes(length)
+    for start in (0, 64):
+        for offset in range(0, 128, 8):
+            both("wordAt", values, start, offset)
 
 
 def test_selection_finds_a_rank(harness, rng):
