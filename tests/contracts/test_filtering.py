@@ -3,7 +3,8 @@
 import brownie
 import pytest
 
-from fl_chain.protocol.rules import filtering
+from fl_chain.protocol.rules import RULES
+from fl_chain.protocol.weighing import Terms, weigh
 from tests import plain
 from tests.contracts.table import (
     ABORTED,
@@ -113,7 +114,7 @@ def test_absent_and_rejected_clients_leave_the_others_their_own_indices(rng):
     events = table.play_to(OPENING).events
     assert (events["ClientRejected"]["client"], events["ClientFlagged"]["client"]) == (3, 6)
     assert list(events["WeightsFixed"]["weights"]) == plain.floored(
-        [10, 0, 12, 0, 14, 15, 0, 17], 1
+        [norm * ONE for norm in (10, 0, 12, 0, 14, 15, 0, 17)], 1
     )
 
 
@@ -140,7 +141,7 @@ def test_a_rule_needs_f_plus_3_accepted_clients_and_a_robust_one_2f_plus_1(
 def test_mean_uses_the_registered_sizes_and_the_floor_binds_it(rng):
     table = Table(rng, brownie.Mean, sizes=[1, 1, 1, 1, 1, 1000])
     fixed = table.play_to(OPENING).events["WeightsFixed"]
-    assert list(fixed["weights"]) == [2048] * 5 + [4096]
+    assert list(fixed["weights"]) == [2896] * 5 + [4095]  # 4·2896² ≥ 2·4095², but not 2·4096²
     assert (fixed["step"], fixed["capped"]) == (ONE, True)
 
 
@@ -192,6 +193,11 @@ def test_a_clients_record_counts_its_flags_and_rejections(table):
     ("clients", "f", "reported"), [(6, 1, []), (5, 1, ["degraded"]), (6, 0, ["off"])]
 )
 def test_a_round_reports_when_filtering_is_weak(rng, clients, f, reported):
-    events = Table(rng, brownie.Spectral, clients=clients, f=f).play_to(OPENING).events
+    table = Table(rng, brownie.Spectral, clients=clients, f=f)
+    events = table.play_to(OPENING).events
     assert [e["filtering"] for e in events if e.name == "FilteringWeakened"] == reported
-    assert [filtering(clients, f)] == (reported or ["full"])
+    seats, norms = range(clients), dict(enumerate(table.norms))
+    twin = weigh(
+        RULES["spectral"], Terms(f, seats, [1] * clients), norms, seats, table.measurements
+    )
+    assert [twin.filtering] == (reported or ["full"])

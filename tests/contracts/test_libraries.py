@@ -97,11 +97,12 @@ def test_selection(both, rng, length):
 
 def test_the_crowd_floor_equals_its_twin_and_a_search_for_the_greatest_cap(harness, rng):
     outcomes = set()
-    for _ in range(60):
+    for _ in range(80):
         hostile = int(rng.integers(4))
         bits = int(rng.choice([3, 14, 191]))
         count = hostile + 3 + int(rng.integers(5))
-        proportions = [int(2 ** rng.uniform(-1, bits)) for _ in range(count)]
+        least = rng.choice([-1, -1, -1, bits - 1])
+        proportions = [int(2 ** rng.uniform(least, bits)) for _ in range(count)]
         met, capped, weights = harness.crowdFloor(proportions, hostile)
         expected = plain.floored(proportions, hostile)
         assert crowd_floor(proportions, hostile) == ((list(weights), capped) if met else None)
