@@ -37,9 +37,9 @@ def _send_carefully():
 
 
 @pytest.fixture(scope="module")
-def deployed():
-    """Once for a module, as deploying takes longer than most tests."""
-    table = Table(np.random.default_rng(0), brownie.MultiKrum)
+def deployed(request):
+    """Once for a module, as deploying takes longer than most tests. A module may set `TABLE`."""
+    table = getattr(request.module, "TABLE", Table)(np.random.default_rng(0), brownie.MultiKrum)
     brownie.chain.snapshot()
     return table
 

@@ -5,6 +5,7 @@ import os
 import brownie
 import pytest
 from eth_account import Account
+from eth_hash.auto import keccak
 
 from tests import plain
 
@@ -12,6 +13,8 @@ ONE = 10**18
 UPLOAD, RELAY, RESOLVE = 1000, 200, 3000
 IDLE, RECORDING, ATTESTING, RESOLVING, FILTERING, OPENING, COMMITTED, ABORTED = range(8)
 FIRST_MODEL, NEXT_MODEL = b"\x01" * 32, b"\x02" * 32
+WEIGHTS, MEMORY, NO_MEMORY = b"\x03" * 32, b"\x04" * 32, bytes(32)
+VIEWING = 86_400
 
 
 class Reverted(Exception):
@@ -29,13 +32,51 @@ def amendment(edges, clients=(), removed=(), f=1, invited=100, seconds=None, mod
     return terms, [(edge, b"\x07" * 32) for edge in edges], list(clients), list(removed), b"{}"
 
 
-def deploy(rule, first, t=1, e=1, max_norm=1000 * ONE):
+def ballot(too_short=(), too_long=(), flagged=(), weights=WEIGHTS, memory=MEMORY):
+    return bitmap(too_short), bitmap(too_long), bitmap(flagged), weights, memory
+
+
+def bitmap(members):
+    return sum(1 << member for member in members)
+
+
+def address(number):
+    return f"0x{number:040x}"
+
+
+def hash_of(*words):
+    """Solidity's keccak256(abi.encode(…)) of integers and hashes."""
+    return keccak(b"".join(w.to_bytes(32, "big") if isinstance(w, int) else w for w in words))
+
+
+def deploy_roster(rule, first, t=1, e=1, max_norm=1000 * ONE):
+    return brownie.Roster.deploy((t, e, max_norm, rule), first, {"from": brownie.accounts[0]})
+
+
+def deploy_public(roster):
+    return brownie.Federation.deploy(roster, {"from": brownie.accounts[0]})
+
+
+def deploy_sealed(roster):
+    return brownie.SealedFederation.deploy(roster, VIEWING, {"from": brownie.accounts[0]})
+
+
+def serve(roster, federation):
+    roster.serve(federation, brownie.ZERO_ADDRESS, {"from": brownie.accounts[0]})
+    return federation
+
+
+def deploy(rule, first, t=1, e=1, max_norm=1000 * ONE, create=deploy_public):
     """The federation and its roster, owned by the first account."""
-    owner = {"from": brownie.accounts[0]}
-    roster = brownie.Roster.deploy((t, e, max_norm, rule), first, owner)
-    federation = brownie.Federation.deploy(roster, owner)
-    roster.serve(federation, brownie.ZERO_ADDRESS, owner)
-    return federation, roster
+    roster = deploy_roster(rule, first, t, e, max_norm)
+    return serve(roster, create(roster)), roster
+
+
+def deploy_code(name, abi, code, *args):
+    """Deploys code that is not in brownie's build."""
+    data = brownie.web3.eth.contract(abi=abi, bytecode=code).constructor(*args).data_in_transaction
+    created = brownie.accounts[0].transfer(data=data).contract_address
+    return brownie.Contract.from_abi(name, created, abi, persist=False)
 
 
 def builtin(value):
@@ -51,25 +92,37 @@ def skip(seconds):
 
 
 class Table:
-    def __init__(self, rng, rule, clients=6, edges=5, t=1, e=1, f=1, sizes=None):
+    """A public federation, with the keys of all its parties."""
+
+    create, norm = staticmethod(deploy_public), ONE
+
+    def __init__(self, rng, rule, clients=6, edges=5, t=1, e=1, f=1, sizes=None, invited=100):
         self.t, self.e = t, e
         accounts = brownie.accounts
         self.owner, self.edges, self.stranger = accounts[0], accounts[1 : edges + 1], accounts[9]
         self.clients = [Account.create() for _ in range(clients)]
         self.rule = rule.deploy({"from": self.owner})
         enrolled = [(i, c.address, sizes[i] if sizes else 1) for i, c in enumerate(self.clients)]
-        self.contract, self.roster = deploy(self.rule, amendment(self.edges, enrolled, f=f), t, e)
+        self.first_amendment = amendment(self.edges, enrolled, f=f, invited=invited)
+        self.contract, self.roster = self.deploy()
         self.start(rng)
+
+    def deploy(self):
+        return deploy(self.rule, self.first_amendment, self.t, self.e, create=self.create)
 
     def start(self, rng):
         self.rng, self.clients = rng, list(self.clients)
         self.directions = plain.unit_directions(rng, len(self.clients))
-        self.norms = [ONE] * len(self.clients)
+        self.norms = [self.norm] * len(self.clients)
         self.measurements = plain.measurements_of(self.directions)
         self.number = 0
 
     def by(self, edge):
         return {"from": self.edges[edge]}
+
+    @property
+    def by_owner(self):
+        return {"from": self.owner}
 
     @property
     def anyone(self):
@@ -150,6 +203,14 @@ class Table:
         records = self.records if records is None else records
         return self.contract.filter(self.number, records, measurements, state, self.anyone)
 
+    def weigh(self):
+        return self.filter()
+
+    def abort(self):
+        """Lets the deadline pass in a round that has no cohort yet, or no weights."""
+        skip(UPLOAD + 2 * RELAY + RESOLVE)
+        return self.contract.advance(self.number, self.anyone)
+
     def vote(self, edge, model=NEXT_MODEL):
         return self.contract.vote(self.number, self.status["weightsHash"], model, self.by(edge))
 
@@ -169,7 +230,35 @@ class Table:
                     self.post(edge)
                 transaction = self.resolve()
             elif now == FILTERING:
-                transaction = self.filter()
+                transaction = self.weigh()
             else:
                 transaction = [self.vote(k) for k in range(self.e + 1)][-1]
         return transaction
+
+
+class SealedTable(Table):
+    """A sealed federation. Its contract never sees a pad or a rule, so any will do for either."""
+
+    create, norm = staticmethod(deploy_sealed), 0
+
+    @property
+    def sealed_status(self):
+        return {name: builtin(v) for name, v in self.contract.sealedStatus().dict().items()}
+
+    def basis(self):
+        """What a vote on the verdict says that it judged: the seal, the memory and the inputs."""
+        status, size = self.status, self.contract.CHUNK_BYTES()
+        inputs = status["seats"]
+        for start in range(0, len(self.packed), size):
+            inputs = hash_of(inputs, keccak(self.packed[start : start + size]))
+        return status["seal"], self.sealed_status["memoryHash"], inputs
+
+    def judge(self, edge, **verdict):
+        vote = self.contract.voteVerdict
+        return vote(self.number, *self.basis(), ballot(**verdict), self.by(edge))
+
+    def weigh(self, **verdict):
+        return [self.judge(edge, **verdict) for edge in range(self.e + 1)][-1]
+
+    def vote_reset(self, edge):
+        return self.contract.voteReset(self.number, self.sealed_status["memoryHash"], self.by(edge))
