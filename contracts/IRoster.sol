@@ -114,5 +114,6 @@ interface IRoster {
     error ZeroLimit();
     error AlreadyServing(address federation);
     error AlreadyRetired(address successor);
+    error WrongPredecessor(address taken, address named);
     error NotTheFederation(address account);
 }

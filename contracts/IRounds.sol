@@ -151,7 +151,7 @@ interface IRounds {
     /// @notice Starts the next round. The owner may, or any edge of that round, once the last one
     /// has ended and unless the owner's limit on models is reached.
     /// @dev Where clients are drawn, the seed comes from the committed model, which no party
-    /// controls after the first.
+    /// controls after the first: see `Roster.seat`.
     function openRound() external;
 
     /// @notice Records one signed manifest for each client. Anyone may.
@@ -218,6 +218,9 @@ interface IRounds {
 
     /// @notice The contract that lists the members and the terms.
     function ROSTER() external view returns (Roster);
+
+    /// @notice The federation that this one took over from, or zero.
+    function PREDECESSOR() external view returns (address);
 
     /// @notice The `Interpolator` that this contract created.
     function INTERPOLATOR() external view returns (address);

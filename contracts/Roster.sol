@@ -6,6 +6,7 @@ import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 import {Checkpoints} from "@openzeppelin/contracts/utils/structs/Checkpoints.sol";
 import {Amendment, Charter, Client, Edge, IRoster, Seating, Terms} from "./IRoster.sol";
+import {IRounds} from "./IRounds.sol";
 import {Seats} from "./libraries/Seats.sol";
 
 /// @notice Lists who takes part in a federation, and on what terms.
@@ -28,6 +29,12 @@ contract Roster is IRoster, Ownable2Step {
     /// @notice The federation that this one took over from, and the roster that takes over from it.
     address public predecessor;
     address public successor;
+    /// @dev The present model, by the count of commits, and the first round that opened on it.
+    uint32 private _commits = NO_ROUND_YET;
+    uint32 private _firstRound;
+    /// @dev How many rounds in a row were aborted on this model, with no amendment after the first
+    /// of them opened.
+    uint32 private _retries;
     address public federation;
     /// @notice The seating that the latest amendment made. Where clients are drawn, it has none.
     uint32 public latest;
@@ -54,9 +61,10 @@ contract Roster is IRoster, Ownable2Step {
     }
 
     /// @notice Names the federation that this roster serves, and its `Watermarks`. Only the owner
-    /// may, and only once.
+    /// may, and only once. After `succeed`, it must be one that took over from the predecessor.
     function serve(address only, address registry) external onlyOwner {
         if (federation != address(0)) revert AlreadyServing(federation);
+        if (predecessor != address(0)) _followPredecessor(IRounds(only));
         (federation, watermarks) = (only, registry);
         emit Serving(only, registry);
     }
@@ -71,6 +79,7 @@ contract Roster is IRoster, Ownable2Step {
     /// before `serve`.
     function succeed(address earlier) external onlyOwner {
         if (federation != address(0)) revert AlreadyServing(federation);
+        if (earlier == address(0)) revert BadMember(earlier);
         predecessor = earlier;
     }
 
@@ -95,16 +104,21 @@ contract Roster is IRoster, Ownable2Step {
     /// @notice Gives a new round its seating. Only the federation may call it.
     /// @dev A draw's seed comes from the committed model. So a draw takes the clients, their count
     /// and f as they stood when the round that made that model opened: nobody knew it then.
-    /// @param seed Decides the draw, where more clients are enrolled than a round invites.
-    /// @param sameModel Whether the last round was aborted, so that its model still holds.
-    function seat(bytes32 seed, bool sameModel)
+    ///
+    /// Each abort moves on to a model's next draw, but an amendment goes back to its first. Or the
+    /// owner could abort rounds, under deadlines that nobody can meet, until it likes the draw.
+    /// @param commits How many models the edges have committed; `model` is the last.
+    function seat(bytes32 model, uint32 number, uint32 commits)
         external
         returns (uint32 index, Seating memory seating)
     {
         if (msg.sender != federation) revert NotTheFederation(msg.sender);
         if (successor != address(0)) revert AlreadyRetired(successor);
         index = latest;
-        uint32 frozen = sameModel ? _frozen : _nextFrozen == NO_ROUND_YET ? index : _nextFrozen;
+        bool sameModel = commits == _commits;
+        if (!sameModel) (_commits, _firstRound) = (commits, number);
+        _retries = sameModel && index == _nextFrozen ? _retries + 1 : 0;
+        uint32 frozen = _nextFrozen == NO_ROUND_YET ? index : sameModel ? _frozen : _nextFrozen;
         (_frozen, _nextFrozen) = (frozen, index);
         seating = _seatings[index];
         if (seating.seats.length() > 2 * uint256(seating.edges)) return (index, seating);
@@ -116,7 +130,7 @@ contract Roster is IRoster, Ownable2Step {
         for (uint256 i = 0; i < 2 * uint256(seating.edges); ++i) {
             words[i] = seating.seats.wordAt(i);
         }
-        _draw(seed, frozen, words, seating.clients);
+        _draw(keccak256(abi.encode(model, _firstRound + _retries)), frozen, words, seating.clients);
         seating.seats = Seats.write(words);
         _origins.push(Origin(frozen, _origins[frozen].enrolled, _origins[index].settingsHash));
         index = SafeCast.toUint32(_seatings.length);
@@ -132,6 +146,12 @@ contract Roster is IRoster, Ownable2Step {
             if (!rejected && member.flagged != type(uint24).max) ++member.flagged;
             if (rejected && member.rejected != type(uint24).max) ++member.rejected;
         }
+    }
+
+    /// @notice The last round's model, by the count of commits, and the first round that opened on
+    /// it. That round is zero until one has opened.
+    function modelSince() external view returns (uint32 commits, uint32 firstRound) {
+        return (_commits, _firstRound);
     }
 
     /// @notice A seating's counts and terms.
@@ -193,6 +213,16 @@ contract Roster is IRoster, Ownable2Step {
         for (uint256 i = 0; i < page.length; ++i) {
             page[i] = _members[first + i];
         }
+    }
+
+    /// @dev Keeps the predecessor's place among the draws, so that a move gives the owner no other.
+    function _followPredecessor(IRounds only) private {
+        address taken = only.PREDECESSOR();
+        if (taken != predecessor) revert WrongPredecessor(taken, predecessor);
+        // Version 1 has no such function.
+        try IRounds(taken).ROSTER().modelSince() returns (uint32 commits, uint32 firstRound) {
+            (_commits, _firstRound) = (commits, firstRound);
+        } catch {} // solhint-disable-line no-empty-blocks
     }
 
     function _amend(Amendment memory amendment) private {

@@ -41,6 +41,7 @@ abstract contract Rounds is IRounds, EIP712 {
     bytes32 internal constant UNSET = bytes32(uint256(1));
 
     Roster public immutable ROSTER;
+    address public immutable PREDECESSOR;
     uint256 public immutable CHUNK_BYTES;
     address public immutable INTERPOLATOR;
     /// @dev t + e + 1, the attestations that put a client in the cohort. The limit on seeds keeps
@@ -80,7 +81,7 @@ abstract contract Rounds is IRounds, EIP712 {
 
     /// @param isSealed Whether norms stay off the chain. Each must then be recorded as zero.
     constructor(Roster roster, bool isSealed) EIP712(DOMAIN_NAME, DOMAIN_VERSION) {
-        ROSTER = roster;
+        (ROSTER, PREDECESSOR) = (roster, roster.predecessor());
         (uint256 colluding, uint256 faulty, uint256 maxNorm,) = roster.charter();
         (FAULTY, QUORUM) = (faulty, colluding + faulty + 1);
         (MIN_NORM, MAX_NORM) = isSealed ? (uint256(0), uint256(1)) : (uint256(1), maxNorm);
@@ -90,7 +91,7 @@ abstract contract Rounds is IRounds, EIP712 {
         _chunkHashes[0] = UNSET;
         _attestationsLacking.reset(QUORUM);
         emit Founded(VERSION, isSealed);
-        if (roster.predecessor() != address(0)) _takeOver(IRounds(roster.predecessor()));
+        if (PREDECESSOR != address(0)) _takeOver(IRounds(PREDECESSOR));
     }
 
     function publishModel(bytes32 firstModel, uint256 length) external {
@@ -103,10 +104,9 @@ abstract contract Rounds is IRounds, EIP712 {
 
     function openRound() external {
         _checkModel(modelHash);
-        Phase current = _betweenRounds();
-        uint256 number = ++_number;
-        (uint32 index, Seating memory seating) =
-            ROSTER.seat(keccak256(abi.encode(modelHash, number)), current == Phase.Aborted);
+        _betweenRounds();
+        uint32 number = ++_number;
+        (uint32 index, Seating memory seating) = ROSTER.seat(modelHash, number, _commits);
         if (_commits >= seating.terms.models) revert Stopped(_commits);
         if (seating.seats != _seats) _adopt(seating);
         if (_edgeOf(msg.sender) == _edgeCount && msg.sender != _owner()) {
@@ -324,8 +324,11 @@ abstract contract Rounds is IRounds, EIP712 {
     /// Version 1 cannot name a successor, so there it is enough that it has stopped.
     function _takeOver(IRounds predecessor) private {
         Status memory last = predecessor.status();
-        bool ended = last.phase == Phase.Idle || last.phase >= Phase.Committed;
-        try predecessor.ROSTER().successor() returns (address successor) {
+        Roster retired = predecessor.ROSTER();
+        // Anyone can deploy more federations on a roster, but it serves only one.
+        bool ended = retired.federation() == address(predecessor)
+            && (last.phase == Phase.Idle || last.phase >= Phase.Committed);
+        try retired.successor() returns (address successor) {
             ended = ended && successor == address(ROSTER);
         } catch {
             ended = ended && last.commits >= last.models;

@@ -37,10 +37,9 @@ contract SealedFederation is ISealedFederation, Rounds {
 
     constructor(Roster roster, uint256 viewingSeconds) Rounds(roster, true) {
         VIEWING_SECONDS = viewingSeconds;
-        address predecessor = roster.predecessor();
-        if (predecessor == address(0)) return;
+        if (PREDECESSOR == address(0)) return;
         // A public predecessor has no such function, and no memory.
-        try ISealedFederation(predecessor).sealedStatus() returns (SealedStatus memory last) {
+        try ISealedFederation(PREDECESSOR).sealedStatus() returns (SealedStatus memory last) {
             (_memoryHash, _previousModel) = (last.memoryHash, last.previousModel);
         } catch {} // solhint-disable-line no-empty-blocks
     }

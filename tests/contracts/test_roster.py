@@ -13,16 +13,14 @@ from tests.contracts.table import (
     RESOLVE,
     RESOLVING,
     UPLOAD,
+    address,
     amendment,
     builtin,
     deploy,
+    hash_of,
     reverts,
     skip,
 )
-
-
-def address(number):
-    return f"0x{number:040x}"
 
 
 def federation(edges=5, clients=6, t=1, e=1, max_norm=ONE, **terms):
@@ -141,7 +139,7 @@ def test_only_the_owner_amends_and_only_to_safe_terms(table):
     with reverts("NotTheFederation"):
         roster.note(0, True, owner)
     with reverts("NotTheFederation"):
-        roster.seat(bytes(32), owner)
+        roster.seat(FIRST_MODEL, 1, 0, owner)
 
 
 def test_the_owner_stops_the_rounds_and_lets_them_go_on(table):
@@ -169,3 +167,39 @@ def test_each_round_draws_distinct_clients_at_a_cost_that_enrolment_does_not_rai
             contract.advance(number, owner)
     assert len(drawn) == 12
     assert gas[100] < 1.05 * gas[12]
+
+
+def test_an_announcement_replaces_its_senders_last_and_nobody_elses(table, rng):
+    def announce(sender, first_round, keys):
+        sent = table.roster.announce(first_round, keys, {"from": sender})
+        logged = [sender, first_round, keys]
+        assert builtin(list(sent.events["KeysAnnounced"].values())) == logged
+        return [sent.block_number, hash_of(first_round, *keys)[:24]]
+
+    def found():
+        return builtin(table.roster.announcements(table.edges[:3]))
+
+    keys, none = [rng.bytes(32) for _ in range(16)], [0, bytes(24)]
+    first, second = announce(table.edges[0], 1, keys), announce(table.edges[1], 2, keys)
+    for intruder in (table.owner, table.stranger):
+        announce(intruder, 1, keys[:1])
+    assert found() == [first, second, none]
+    withdrawn = announce(table.edges[0], 9, [])
+    assert found() == [withdrawn, second, none]
+
+
+def test_the_costliest_amendment_that_the_package_sends_fits_a_transaction():
+    """It gives 100 clients new keys and removes 40 others."""
+    edges = list(map(address, range(1, 65)))
+    contract, roster = federation(edges=64, clients=100, f=33)
+    added = [(i, address(101 + i), 1) for i in range(100, 180)]
+    roster.amend(amendment(edges, added, f=33), {"from": accounts[0]})
+    contract.publishModel(FIRST_MODEL, 80, {"from": accounts[0]})
+    drawing = contract.openRound({"from": accounts[0]})
+
+    # The 40 that fill the gaps are not rekeyed, so as many places change as can.
+    rekeyed = [(i, address(1001 + i), 2) for i in range(40, 140)]
+    change = (*amendment(edges, rekeyed, range(40), f=33)[:4], b"x" * 2000)
+    gas = [roster.tx.gas_used, drawing.gas_used]
+    gas.append(roster.amend(change, {"from": accounts[0]}).gas_used)
+    assert max(gas) < 0.95 * 2**24

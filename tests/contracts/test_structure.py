@@ -1,39 +1,79 @@
-"""Federation's size and interface, and the two contracts that do its arithmetic."""
+"""The federations' sizes and interfaces, and the two contracts that do their arithmetic."""
 
 import brownie
 import pytest
 from eth_hash.auto import keccak
 
-from fl_chain.chain.abi import Artifact
+from fl_chain.chain.abi import SHIPPED, Artifact
 from tests import plain
-from tests.contracts.table import FILTERING, OPENING, RESOLVING, Table, builtin, reverts
+from tests.contracts.table import (
+    FILTERING,
+    OPENING,
+    RESOLVING,
+    Table,
+    builtin,
+    deploy_public,
+    deploy_sealed,
+    reverts,
+)
 
 MAX_CODE_BYTES = 24_576  # EIP-170
 MAX_CREATION_BYTES = 49_152  # EIP-3860
+FEDERATIONS = ["Federation", "SealedFederation"]
 
 
 def entries(abi, kind):
     return {entry["name"]: entry for entry in abi if entry["type"] == kind}
 
 
-def test_federation_has_4096_bytes_to_spare(table):
-    assert MAX_CODE_BYTES - len(brownie.web3.eth.get_code(table.contract.address)) >= 4096
+@pytest.mark.parametrize("create", [deploy_public, deploy_sealed])
+def test_a_federation_has_4096_bytes_to_spare(table, create):
+    assert MAX_CODE_BYTES - len(brownie.web3.eth.get_code(create(table.roster).address)) >= 4096
 
 
-def test_federations_creation_code_has_room_for_twice_that():
-    assert MAX_CREATION_BYTES - len(Artifact("Federation").encode_deployment()) >= 2 * 4096
+@pytest.mark.parametrize("name", FEDERATIONS)
+def test_a_federations_creation_code_has_room_for_twice_that(name):
+    assert MAX_CREATION_BYTES - len(Artifact(name).encode_deployment()) >= 2 * 4096
 
 
-def test_the_interface_declares_every_function_of_federation():
-    implemented = entries(brownie.Federation.abi, "function")
+@pytest.mark.parametrize("name", FEDERATIONS)
+def test_the_interface_declares_every_function_of_a_federation(name):
+    implemented = entries(getattr(brownie, name).abi, "function")
     del implemented["eip712Domain"]
-    assert entries(brownie.interface.IFederation.abi, "function") == implemented
+    assert entries(getattr(brownie.interface, f"I{name}").abi, "function") == implemented
 
 
-@pytest.mark.parametrize("name", ["Interpolator", "Weigher"])
-def test_federations_abi_decodes_the_errors_of_what_it_created(name):
+def without_solidity_types(value):
+    if isinstance(value, dict):
+        return {k: without_solidity_types(v) for k, v in value.items() if k != "internalType"}
+    return list(map(without_solidity_types, value)) if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"),
+    [
+        ("Federation", {"InvalidShortString"}),
+        ("Roster", {"seat"}),  # only its own federation calls it
+        ("Watermarks", set()),
+    ],
+)
+def test_the_abi_of_version_1_still_holds(name, changed):
+    present = without_solidity_types(Artifact(name).abi)
+    earlier = without_solidity_types(Artifact(name, SHIPPED / "v1").abi)
+    assert {entry.get("name") for entry in earlier if entry not in present} == changed
+
+
+@pytest.mark.parametrize(
+    ("creator", "name"),
+    [
+        ("Federation", "Interpolator"),
+        ("Federation", "Weigher"),
+        ("SealedFederation", "Interpolator"),
+    ],
+)
+def test_a_federations_abi_decodes_the_errors_of_what_it_created(creator, name):
     raised = entries(getattr(brownie, name).abi, "error")
-    known = entries(brownie.Federation.abi, "error")
+    known = entries(getattr(brownie, creator).abi, "error")
     assert raised
     assert raised == {error: known.get(error) for error in raised}
 
