@@ -13,7 +13,7 @@ from fl_chain.chain.node import Node, address_from, to_hex
 from fl_chain.chain.private_rule import private_judge
 from fl_chain.chain.roster import Membership, RosterContract
 from fl_chain.chain.round_log import RoundLog
-from fl_chain.chain.state import SealedStatus, Status
+from fl_chain.chain.state import Phase, SealedStatus, Status
 from fl_chain.errors import ChainError, InputError
 from fl_chain.protocol.ballot import Ballot
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
@@ -97,10 +97,14 @@ class FederationContract(Deployed):
         return RosterContract(self.node, address, self._artifacts)
 
     @cached_property
+    def rule_code(self) -> bytes:
+        """Read once, so that the code which a party runs is the code that it checked."""
+        return self.node.code(self.registry.rule().address)
+
+    @cached_property
     def private_judge(self) -> Judge:
         """Its rule, to be run on this machine."""
-        rule = self.registry.rule().address
-        return private_judge(self.node.code(rule), rule, self.address)
+        return private_judge(self.rule_code, self.registry.rule().address, self.address)
 
     @cached_property
     def lineage(self) -> list["FederationContract"]:
@@ -166,10 +170,18 @@ class FederationContract(Deployed):
         return Status.decode(struct, self._seating(round_["seating"]))
 
     def rounds(self) -> Iterator[Status]:
-        """Each round that this contract has played, as `past` gives it. A successor's first is the
-        one after its predecessor's last."""
-        first = self.lineage[-2].status().round + 1 if len(self.lineage) > 1 else 1
-        return map(self.past, range(first, self.status().round + 1))
+        """Each round that this contract has played, as `past` gives it."""
+        return map(self.past, range(self._first_round, self.status().round + 1))
+
+    def committers(self, status: Status) -> Seating | None:
+        """The seating of the round that committed the model of `status`. None for a first model."""
+        for number in reversed(range(self._first_round, status.round + (not status.phase.running))):
+            round_ = self._call("getRound", number)
+            if round_["stage"] == Phase.COMMITTED:
+                is_same = round_["seating"] == status.seating_index
+                return status.seating if is_same else self._seating(round_["seating"])
+        *earlier, _ = self.lineage
+        return earlier[-1].committers(earlier[-1].status()) if earlier else None
 
     def log(self, status: Status, *events: str) -> RoundLog:
         """The named events, or all, of the round that `status` describes, up to its block."""
@@ -247,6 +259,11 @@ class FederationContract(Deployed):
     def advance(self, sender: Identity, number: int) -> None:
         """Seals a round whose time to attest is over, or aborts one that has no weights in time."""
         self._transact(sender, "advance", number)
+
+    @cached_property
+    def _first_round(self) -> int:
+        """A successor's first round is the one after its predecessor's last."""
+        return self.lineage[-2].status().round + 1 if len(self.lineage) > 1 else 1
 
     def _seating(self, index: int, block: int | None = None) -> Seating:
         return replace(self.registry.seating(self.address, index, block), kind=self.kind)

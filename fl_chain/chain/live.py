@@ -17,8 +17,9 @@ logger = logging.getLogger(__name__)
 
 GWEI = 10**9
 DEFAULT_MAX_FEE = 500 * GWEI
-# Another edge's transaction may come first, so that this one seals the round or commits its model.
-_SPARE_GAS = 200_000
+# Another edge's transaction may come first, so that this one seals the round, logs the
+# verdict's flags or commits the model.
+_SPARE_GAS = 400_000
 _ATTEMPTS = 6
 
 

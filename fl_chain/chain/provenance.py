@@ -17,7 +17,10 @@ _CONSTRUCTORS_EVENTS = {"roster": "Chartered", "federation": "Founded"}
 
 def code_hashes(contract: FederationContract) -> dict[str, bytes]:
     """The Keccak hash of each of a federation's contracts, by its job."""
-    return {job: keccak(contract.node.code(address)) for job, address in contract.parts().items()}
+    return {
+        job: keccak(contract.rule_code if job == "rule" else contract.node.code(address))
+        for job, address in contract.parts().items()
+    }
 
 
 def foreign_parts(contract: FederationContract) -> Iterator[str]:

@@ -30,16 +30,20 @@ _COMMITS_OF_GRACE = 2
 class _Approval:
     """The last round that a party approved. `terms` names all that was checked of it, and
     `enrolment` its clients. `enrolled_at` is the count of commits when those last were the file's.
+    `model` is the hash of the model that it trained on.
     """
 
     terms: bytes
     enrolment: bytes
     enrolled_at: int
     auditors: tuple[Address, ...]
+    edges: tuple[Address, ...]
+    model: bytes
 
 
 class FileConsent:
-    """Approves a round only if the terms that it opened with are those of the party's file.
+    """Approves a round only if the terms that it opened with are those of the party's file,
+    and its model was committed by edges that the party knows.
 
     Two things outlive a replaced file, and a restart. A round that was approved stays so, as edges
     must be able to finish it. And the enrolment agreed to before stays acceptable for two commits,
@@ -52,7 +56,7 @@ class FileConsent:
         try:
             self._last = codec.loads(_Approval, self._path.read_bytes())
         except FileNotFoundError:
-            self._last = _Approval(b"", b"", 0, ())
+            self._last = _Approval(b"", b"", 0, (), (), b"")
         except Refusal as damage:
             raise InputError(f"cannot read {self._path}, so delete it: {damage}") from None
 
@@ -75,14 +79,38 @@ class FileConsent:
             found += settings_differences(file, self._party.contract.registry.settings()) or [other]
         if found:
             raise Refusal(f"{file.path} differs from the round: {describe(found)}")
+        self._check_model(status)
 
-        approval = _Approval(terms, enrolment, enrolled_at, tuple(file.auditors))
+        edges = tuple(edge.account for edge in status.seating.edges)
+        approval = _Approval(
+            terms, enrolment, enrolled_at, tuple(file.auditors), edges, status.model_hash
+        )
         write_durably(self._path, codec.dumps(approval))
         self._last = approval
         return approval.auditors
 
     def is_auditor(self, account: Address) -> bool:
         return account in self._party.file.auditors
+
+    def _check_model(self, status: Status) -> None:
+        """The owner could seat edges of its own for one round, and have them commit a trap.
+
+        A commit takes e + 1 votes, so with at most e strangers a known edge voted. That edge made
+        this same check of the model before, so the last commit is the only one to look at.
+        """
+        file = self._party.file
+        if status.model_hash in (self._last.model, file.plan.trusted_model):
+            return
+        if (seating := self._party.contract.committers(status)) is None:
+            return
+        known = {*self._last.edges, *(edge.account for edge in file.edges)}
+        strangers = sum(edge.account not in known for edge in seating.edges)
+        if strangers > seating.thresholds.faulty:
+            raise Refusal(
+                f"the model comes from a round with {strangers} edges that are not in the file. If "
+                f'you trust those, add trusted_model = "{status.model_hash.hex()}" at the top of '
+                f"{file.path}"
+            )
 
     def _terms_of(self, status: Status) -> tuple[list[Enrolment], bytes]:
         """The enrolment that a round came from, and the start of its settings' hash. The latest

@@ -88,9 +88,7 @@ def code_differences(file: FederationFile, contract: FederationContract) -> list
     rule, deployed = name_of(file.settings().rule), contract.registry.rule()
     if rule in RULES:
         is_named_so = deployed.name() == rule  # or `charter_differences` says so
-        if is_named_so and not is_released(
-            RULES[rule].contract, contract.node.code(deployed.address)
-        ):
+        if is_named_so and not is_released(RULES[rule].contract, contract.rule_code):
             found.append(Difference("rule", f"the rule's code is not fl-chain's {rule}"))
     elif "rule" not in ours and contract.kind.version > 1:
         found.append(Difference.of("chain.code.rule", None, to_hex(theirs["rule"])))

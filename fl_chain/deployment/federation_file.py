@@ -21,7 +21,16 @@ from fl_chain.errors import InputError
 from fl_chain.network.http_client import Endpoint
 from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Thresholds
 
-_OWN_TABLES = ("format", "chain", "deadlines", "schema", "viewing", "first_model", *ROLES)
+_OWN_TABLES = (
+    "format",
+    "chain",
+    "deadlines",
+    "schema",
+    "viewing",
+    "first_model",
+    "trusted_model",
+    *ROLES,
+)
 
 
 def lowered(table: Any) -> Any:

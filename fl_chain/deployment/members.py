@@ -118,12 +118,14 @@ class Plan(Card):
     """The tables of a federation's file that are not training settings.
 
     `viewing` is how long edges keep a sealed round's viewing key. `first_model` is the hash of a
-    first model that clients cannot make themselves.
+    first model that clients cannot make themselves, and `trusted_model` that of a model which
+    edges committed that this party does not know.
     """
 
     format: Literal[1, 2] = FORMAT
     viewing: Seconds = _DEFAULT_VIEWING_SECONDS
     first_model: Word | None = None
+    trusted_model: Word | None = None
     chain: ChainEntry
     deadlines: DeadlinesEntry = DeadlinesEntry()
     declared_schema: dict[str, Any] | None = Field(default=None, alias="schema")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,12 @@ import pytest
 import safetensors.numpy
 import tomlkit
 
+from fl_chain import LocalFederation
 from fl_chain.chain.abi import SHIPPED
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.provenance import code_hashes
 from fl_chain.chain.releases import is_released
-from fl_chain.chain.roster import Enrolment
+from fl_chain.chain.roster import Enrolment, RosterContract
 from fl_chain.deployment.consent import FileConsent
 from fl_chain.deployment.differences import code_differences, describe
 from fl_chain.deployment.federation_file import FederationFile
@@ -22,15 +24,16 @@ from fl_chain.errors import InputError, Refusal
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Deadlines
+from fl_chain.simulation.federation import Parties, Restored
 from tests.deployment.cluster import Cluster
+
+FIRST = Model.of({"sum": np.zeros(3, np.float32)})
 
 
 @pytest.fixture(scope="module")
 def deployed(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("consent")) as cluster:
-        cluster.deploy().contract.publish_model(
-            cluster.identities["owner"], Model.of({"w": np.ones(3)})
-        )
+        cluster.deploy().contract.publish_model(cluster.identities["owner"], FIRST)
         yield cluster
 
 
@@ -114,6 +117,64 @@ def test_the_last_agreed_enrolment_is_taken_for_two_more_commits_only(cluster, t
         consent.approve(replace(status, round=1 + commits, commits=commits))
     with pytest.raises(Refusal, match="the size of client1"):
         consent.approve(replace(status, round=4, commits=3))
+
+
+def commit_with_own_members(cluster, kept_edges=0):
+    """The owner swaps in clients and edges of its own, commits a model, and amends back."""
+    owner, contract = cluster.identities["owner"], cluster.contract
+    honest = contract.registry.membership()
+    edges = [cluster.identities[name] for name in cluster.edges[:kept_edges]]
+    edges += [Identity() for _ in cluster.edges[kept_edges:]]
+    clients = [Identity() for _ in cluster.clients]
+    enrolled = {i: Enrolment(client.address) for i, client in enumerate(clients)}
+    own = replace(honest, edges=[edge.edge_keys for edge in edges], clients=enrolled)
+    contract.registry.amend(owner, own)
+    restored = Restored(contract.address, Parties(owner, edges, clients))
+    with LocalFederation(6, rpc=cluster.anvil.url, restored=restored) as federation:
+        federation.publish(FIRST)
+        federation.aggregate([np.ones(3)] * 6)
+    contract.registry.amend(owner, honest)
+    contract.open_round(owner)
+    return contract.status()
+
+
+def test_a_model_that_the_owners_own_edges_committed_is_refused(cluster, tmp_path):
+    party, consent = consent_of(cluster, tmp_path)
+    status = commit_with_own_members(cluster)
+    assert party.differences() == []
+    line = f'trusted_model = "{status.model_hash.hex()}"'
+    with pytest.raises(Refusal, match=f"5 edges that are not in the file.*{line}"):
+        consent.approve(status)
+
+    trusting = f"{line}\n{cluster.path.read_text()}"
+    party.file = FederationFile.of(cluster.path, tomlkit.parse(trusting).unwrap())
+    assert consent.approve(status) == ()
+
+
+@pytest.mark.parametrize(("strangers", "is_taken"), [(1, True), (2, False)])
+def test_a_model_is_taken_only_if_strangers_could_not_commit_it_alone(
+    cluster, tmp_path, strangers, is_taken
+):
+    _, consent = consent_of(cluster, tmp_path)
+    status = commit_with_own_members(cluster, 5 - strangers)
+    with nullcontext() if is_taken else pytest.raises(Refusal, match="2 edges that are not"):
+        assert consent.approve(status) == ()
+
+
+def test_such_a_model_is_refused_after_a_move_to_new_contracts_too(cluster, tmp_path):
+    commit_with_own_members(cluster)
+    owner, old = cluster.identities["owner"], cluster.contract
+    cluster.node.request("evm_increaseTime", 2000)
+    cluster.node.request("evm_mine")
+    old.advance(owner, old.status().round)
+    roster = RosterContract.deploy(cluster.node, owner, old.registry.membership(), "Spectral")
+    roster.succeed(owner, old.address)
+    old.registry.retire(owner, roster.address)
+    party, consent = consent_of(cluster, tmp_path)
+    party.contract = new = FederationContract.deploy_on(roster, owner, SHIPPED, 1)
+    new.open_round(owner)
+    with pytest.raises(Refusal, match="5 edges that are not in the file"):
+        consent.approve(new.status())
 
 
 def look_alike(cluster, folder, name, change, rule="Spectral"):

@@ -5,6 +5,7 @@ import pytest
 
 from fl_chain.lab.catalogue import DEFENCES
 from fl_chain.lab.defence import Context
+from fl_chain.protocol import crowd_floor
 from fl_chain.protocol.parameters import default_hostile
 
 
@@ -47,10 +48,15 @@ def skewed(rng):
     return np.tile(rng.standard_normal((10, 2000)), (2, 1)) + rng.standard_normal((20, 2000))
 
 
-def test_skewed_honest_clients_are_not_flagged_and_copies_among_them_lose_most_weight(rng):
+def test_skewed_honest_clients_are_not_flagged_and_copies_among_them_lose_most_weight(
+    rng, monkeypatch
+):
     updates = skewed(rng) * rng.uniform(0.5, 2, (20, 1))
     assert judge(updates).flagged == []
     updates[:6] = rng.standard_normal(2000)
+    # The rule trusts only 8 clients here, too few to hide among, so the floor gives some back.
+    assert judge(updates).weight_fractions[:6].sum() < 0.3 / 2
+    monkeypatch.setattr(crowd_floor, "_cap_squares", lambda weights, _: list(weights))
     assert judge(updates).weight_fractions[:6].sum() < 0.3 / 3
 
 
