@@ -122,6 +122,7 @@ class History:
         self.successor: str | None = None
         self.prelude: Round | None = None
         self.unsealed_with: str | None = None
+        self._commits = 0  # before the latest round
         for log in ledger.logs():
             try:
                 self._add(log)
@@ -163,9 +164,9 @@ class History:
         elif log.name == "TookOver":
             self._take_over(log)
         elif log.name == "RoundOpened":
-            number, model_hash, last = log.subject, log.args["modelHash"], self.latest
-            after_abort = bool(last and last.find("RoundAborted"))
-            seating = self._roster.seat(self.kind, model_hash, number, after_abort)
+            number, model_hash = log.subject, log.args["modelHash"]
+            self._commits += bool(self.latest and self.latest.model_hash)
+            seating = self._roster.seat(self.kind, model_hash, number, self._commits)
             self.rounds[number] = Round(number, model_hash, seating, [log])
         elif log.name == "ModelCommitted" and log.subject == 0:
             self.first_model = self.first_model or log.args["modelHash"]
@@ -180,7 +181,7 @@ class History:
             self.rule, self.rule_address = log.args["ruleName"], log.args["charter"]["rule"]
             ledger = self.ledger
             where = (ledger.chain_id, address_from(ledger.federation))
-            self._roster = RosterReplay(*where, log.args["charter"])
+            self._roster = RosterReplay(*where, log.args["charter"], ledger.inherited)
         elif log.name == "Amended":
             self._roster.amend(log.args["amendment"])
         elif log.name == "Retired":
@@ -202,6 +203,7 @@ class History:
         self.takeover = Takeover(
             args["predecessor"], log.subject, args["commits"], model_hash, block
         )
+        self._commits = args["commits"]
         self.first_model = model_hash if any(model_hash) else None
         if self.prelude:
             self.prelude.number = log.subject

@@ -11,8 +11,11 @@ from eth_abi.exceptions import DecodingError
 from fl_chain.chain.abi import Artifact, Event, rounds_artifact
 from fl_chain.chain.archive import entry_of, read_archive
 from fl_chain.chain.contract import FederationContract
+from fl_chain.chain.deployed import NoContract
 from fl_chain.chain.node import Node, from_hex, to_hex
-from fl_chain.errors import ChainError, InputError
+from fl_chain.chain.roster import RosterContract
+from fl_chain.errors import ChainError, InputError, Reverted
+from fl_chain.explorer.roster_replay import ModelSince
 
 # A `ChainReader` reads this many blocks again, in case they were reorganised.
 _UNSETTLED_BLOCKS = 64
@@ -123,13 +126,15 @@ class Signed:
 @dataclass(frozen=True)
 class Ledger:
     """A federation's transactions, in order. `contracts` maps its contracts' addresses to their
-    names. `node` is a live chain's RPC node, and None for a run folder."""
+    names. `node` is a live chain's RPC node, and None for a run folder. `inherited` is where a
+    live successor's predecessor stood among the draws, which none of its own events says."""
 
     chain_id: int
     federation: str
     contracts: Mapping[str, str]
     transactions: list[Transaction]
     node: Node | None = None
+    inherited: ModelSince | None = None
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Ledger":
@@ -172,6 +177,7 @@ class ChainReader:
         self._addresses = [contract.address, roster.address, roster.watermarks()]
         self._contracts = _names(*map(to_hex, self._addresses))
         self._next = self._first = roster.first_block()
+        self._inherited = _inherited(contract)
         self._known: dict[tuple[str, str], Transaction] = {}
 
     def read(self) -> Ledger:
@@ -188,8 +194,9 @@ class ChainReader:
                 known[key] = self._known.get(key) or self._fetch(*key)
         self._known, self._next = known, head + 1
         federation = to_hex(self._addresses[0])
+        transactions, node = list(known.values()), self._node
         return Ledger(
-            self._node.chain_id, federation, self._contracts, list(known.values()), self._node
+            node.chain_id, federation, self._contracts, transactions, node, self._inherited
         )
 
     def _fetch(self, block_hash: str, hash_: str) -> Transaction:
@@ -199,6 +206,25 @@ class ChainReader:
             raise ChainError(f"the node has lost the transaction {hash_}: try again")
         entry = entry_of(self._node, receipt) | {"input": transaction["input"]}
         return Transaction(entry, self._contracts)
+
+
+class _RetiredRoster(RosterContract):
+    def model_since(self) -> ModelSince:
+        found = self._call("modelSince")
+        return ModelSince(found["commits"], found["firstRound"])
+
+
+def _inherited(contract: FederationContract) -> ModelSince | None:
+    """A retired roster seats no more rounds, so it still says what it told its successor."""
+    node = contract.node
+    if contract.kind.version == 1 or (earlier := contract.registry.predecessor()) is None:
+        return None
+    try:
+        return _RetiredRoster(
+            node, FederationContract(node, earlier).registry.address
+        ).model_since()
+    except (Reverted, NoContract, DecodingError):  # version 1, or no federation at all
+        return None
 
 
 def _names(*addresses: str) -> dict[str, str]:

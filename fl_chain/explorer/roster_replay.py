@@ -10,6 +10,14 @@ from fl_chain.protocol.parameters import VERSION_1, Address, ClientId, Kind, Sea
 
 
 @dataclass(frozen=True)
+class ModelSince:
+    """A model, by the count of commits, and the first round that opened on it."""
+
+    commits: int
+    first_round: int
+
+
+@dataclass(frozen=True)
 class _Roster:
     """The roster as one amendment left it. `clients` are in the contract's order."""
 
@@ -24,9 +32,12 @@ class _Roster:
 
 class RosterReplay:
     """Follows the roster through its amendments. Give it each `Amended` event in order, and call
-    `seat` once as each round opens."""
+    `seat` once as each round opens. A successor's draws go on from its predecessor's `since`."""
 
-    def __init__(self, chain_id: int, federation: Address, charter: Struct) -> None:
+    def __init__(
+        self, chain_id: int, federation: Address, charter: Struct, since: ModelSince | None
+    ) -> None:
+        self._since, self._retries = since, 0
         self._chain_id, self._federation, self._charter = chain_id, federation, charter
         self._clients: dict[ClientId, Struct] = {}
         self._enrolled: list[ClientId] = []
@@ -52,17 +63,25 @@ class RosterReplay:
         first = self._first or self._latest
         return self._seating(kind, replace(first, clients=[]), first.seats)
 
-    def seat(self, kind: Kind, model_hash: bytes, number: int, after_abort: bool) -> Seating:
-        """The seating of the round with this number, which opened on this model.
+    def seat(self, kind: Kind, model_hash: bytes, number: int, commits: int) -> Seating:
+        """The seating of the round with this number, which opened on this model, after this many
+        were committed.
 
         Since version 2 a draw takes the clients, their count and f as they stood when the round
-        that made that model opened.
+        that made that model opened. Each abort moves on to that model's next draw, and an
+        amendment goes back to its first.
         """
         latest = self._latest
-        frozen = (self._frozen if after_abort else self._next_frozen) or latest
-        self._frozen, self._next_frozen = frozen, latest
-        pool = frozen if kind != VERSION_1 and latest.seats < len(latest.clients) else latest
-        places = draw(len(pool.clients), pool.seats, model_hash, number)
+        if self._since is None or self._since.commits != commits:
+            self._since, self._retries, frozen = ModelSince(commits, number), 0, self._next_frozen
+        else:
+            self._retries = self._retries + 1 if latest is self._next_frozen else 0
+            frozen = self._frozen
+        self._frozen, self._next_frozen = frozen or latest, latest
+        pool, nonce = latest, number
+        if kind != VERSION_1 and latest.seats < len(latest.clients):
+            pool, nonce = self._frozen, self._since.first_round + self._retries
+        places = draw(len(pool.clients), pool.seats, model_hash, nonce)
         terms = {**latest.terms, "hostile": pool.terms["hostile"]}
         seated = _Roster(terms, latest.edges, [pool.clients[place] for place in places])
         return self._seating(kind, seated, pool.seats)

@@ -16,7 +16,7 @@ from fl_chain.chain.roster import RosterContract
 from fl_chain.explorer import ledger
 from fl_chain.explorer.audit import audit
 from fl_chain.explorer.history import History
-from fl_chain.explorer.ledger import Ledger
+from fl_chain.explorer.ledger import ChainReader, Ledger
 from fl_chain.explorer.pages import Pages
 from fl_chain.node import sealing_keys
 from fl_chain.protocol.identity import Identity
@@ -75,7 +75,7 @@ def test_one_deployments_code_cannot_pass_for_anothers(folder):
     assert f"{watermarks['hash']} is not the one that its sender" in command("audit", folder)[1]
 
 
-def test_draws_use_the_enrolment_as_it_was_frozen(rng):
+def test_draws_are_followed_through_amendments_aborts_and_a_takeover(rng):
     with LocalFederation(clients=12, invited=6) as federation:
         contract, owner, seatings = federation.contract, federation.owner, {}
 
@@ -103,12 +103,22 @@ def test_draws_use_the_enrolment_as_it_was_frozen(rng):
         play(commits=True)
         amend(2, clients=4, hostile=0)
         play(commits=False)
-        amend(3, clients=8)
+        amend(3, clients=6)
         play(commits=False)
+        play(commits=False)  # with no amendment, so on the model's next draw
         history = history_of(federation)
-        assert [len(seating.ids) for seating in seatings.values()] == [6, 6, 7, 8]
+        assert [len(seating.ids) for seating in seatings.values()] == [6, 6, 7, 7, 7]
         assert {number: history.rounds[number].seating for number in seatings} == seatings
+        assert seatings[4].ids == seatings[5].ids != seatings[6].ids
         assert audit(history).passed
+
+        roster = roster_after(federation, contract.address)
+        contract.registry.retire(owner, roster.address)
+        successor = FederationContract.deploy_on(roster, owner, SHIPPED, None)
+        successor.open_round(owner)
+        assert (
+            History(ChainReader(successor).read()).rounds[7].seating == successor.status().seating
+        )
 
 
 def test_a_rounds_gas_has_its_edges_announcements_but_not_a_strangers(monkeypatch):
@@ -123,7 +133,8 @@ def test_a_rounds_gas_has_its_edges_announcements_but_not_a_strangers(monkeypatc
 
 
 def roster_after(federation, predecessor):
-    membership = federation.contract.registry.membership()
+    now = federation.contract.registry.membership()
+    membership = replace(now, clients=dict(enumerate(now.clients.values())))  # ids have no gaps
     roster = RosterContract.deploy(federation.node, federation.owner, membership, "Spectral")
     roster.succeed(federation.owner, predecessor)
     return roster
@@ -203,10 +214,14 @@ def test_a_made_up_predecessor_cannot_slip_in_a_model():
         status = bytearray.fromhex(node.request("eth_call", call, "latest")[2:])
         status[4 * 32 : 5 * 32] = model
         status[10 * 32 : 12 * 32] = bytes(64)  # it has stopped: no more models are wanted
-        status[:32] = (999).to_bytes(32, "big")  # its round; and as its roster, one that fails
+        status[:32] = (999).to_bytes(
+            32, "big"
+        )  # its round; and as its roster, one that vouches for it
         size = len(status).to_bytes(2, "big").hex()
         node.request("anvil_setCode", to_hex(fake), f"0x61{size}80600b5f395ff300{status.hex()}")
-        node.request("anvil_setCode", to_hex(status[12:32]), "0x5f5ffd")
+        asked = Artifact("Roster").encode_call("federation").hex()  # all else reverts
+        vouching = f"0x5f3560e01c63{asked}146011575f5ffd5b73{fake.hex()}5f5260205ff3"
+        node.request("anvil_setCode", to_hex(status[12:32]), vouching)
         roster = roster_after(federation, fake)
         contract = FederationContract.deploy_on(roster, federation.owner, SHIPPED, None)
         assert contract.status().model_hash == model
