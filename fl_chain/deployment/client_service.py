@@ -187,6 +187,13 @@ class _Participant:
         if protected.private:
             remedy = "enrol as a new client, which spends a second budget on the same data"
             protected.private.account.check_covers(self._rounds_taken_part(), remedy)
+        usual = self._party.file.settings().privacy.epsilon
+        if (usual is None) != (protected.private is None) and settings.rule != "mean":
+            logger.warning(
+                "this client and the federation's file differ in whether they set privacy.epsilon: "
+                "the rule %s flags a few such clients, and with many the model may diverge",
+                settings.rule,
+            )
         self._accountant, self._private = protected.accountant, protected.private
         self._settings: Settings = settings
         self._workload: Workload = workload

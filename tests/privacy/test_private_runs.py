@@ -140,7 +140,7 @@ def test_a_run_learns_under_the_filter_and_reports_its_epsilon(tmp_path, capsys)
         (linear, None, {"train.optimiser": "adam", "train.rate": 0.1}),
         (lambda: linear().bfloat16(), None, {}),
         (lambda: linear().double(), None, {"train.momentum": 0.5}),
-        (lambda: nn.Sequential(linear(), nn.GroupNorm(1, 4), nn.Dropout(0.1)), None, {}),
+        (lambda: nn.Sequential(nn.GroupNorm(1, 6), nn.Dropout(0.1), linear()), None, {}),
         (lambda: nn.Linear(6, 1), lambda x, y: (x, y < 2), {"task": "classification"}),
         (linear, lambda x, y: (x, torch.eye(4)[y]), {"train.loss": "cross-entropy"}),
         (linear, None, {"invited": 6, "rounds": 4}),
