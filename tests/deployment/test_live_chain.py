@@ -95,7 +95,7 @@ def test_on_a_chain_without_fees_an_account_needs_no_ether():
 
 def test_an_empty_account_is_told_what_it_needs(chain):
     with pytest.raises(
-        OutOfEther, match=r"0x\w{40} is out of ether: it has 0 ether, .* may cost 0.000"
+        OutOfEther, match=r"0x\w{40} is out of ether: it has 0 ether, .* may cost 0.00"
     ):
         sent(LiveNode(chain.url), Identity())
 

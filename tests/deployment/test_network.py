@@ -88,7 +88,7 @@ def test_bad_requests_get_quick_refusals_under_a_memory_cap(cluster, rng):
     resource.prlimit(pid, resource.RLIMIT_DATA, (edge.memory_info().data + 2**28,) * 2)
     before = edge.memory_info().rss
     _, model, _ = wire.encode_request(requests.GetModel(status.model_hash))
-    _, seeds, _ = wire.encode_request(requests.GetSeeds(1, 1, ((2,),)))
+    _, seeds, _ = wire.encode_request(requests.GetSeeds(1, 1, ((2,),), bytes(32)))
     honest = signed(cluster, "client1", "/v1/get-model", model)
     assert exchange(cluster, honest)[0] == 200
     huge = b"POST /v1/submit HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999999\r\n\r\n"
@@ -119,7 +119,7 @@ def test_bad_requests_get_quick_refusals_under_a_memory_cap(cluster, rng):
     upload = uploads_on_disk(cluster.state("client1")).get((1, "signed"))
     samples = [requests.Relay(upload), requests.Offer(1, {1: bytes(32)}), requests.GetUpload(1, 0)]
     samples += [
-        requests.GetSeeds(1, 1, ((2,),)),
+        requests.GetSeeds(1, 1, ((2,),), bytes(32)),
         requests.GetShareOfSum(1, bytes(32)),
         requests.GetModel(b""),
     ]

@@ -4,7 +4,6 @@ uses of the data, and how accuracy compares with DP-SGD's."""
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,7 @@ def reproduce(overrides: Sequence[Mapping[str, Any]], folder: Path, jobs: int | 
         for kappa in kappas:
             defences[name, kappa] = {"leakage.kappa": kappa, "leakage.channel": name}
             attacks[name, kappa] = _attack(victim, clean, Budget(kappa, name).fit(victim.inputs))
-    for multiplier in NOISE_MULTIPLIERS if find_spec("opacus") else ():
+    for multiplier in NOISE_MULTIPLIERS:
         defences["DP-SGD", multiplier] = {"train.function": f"{__name__}:{_DP_SGD[multiplier]}"}
         attacks["DP-SGD", multiplier] = _attack(victim, clean, _as_channel(victim, multiplier))
     runs = [SimulationSettings.of(SET_UP, *overrides, defence) for defence in defences.values()]
@@ -90,9 +89,7 @@ def reproduce(overrides: Sequence[Mapping[str, Any]], folder: Path, jobs: int | 
             "exactly as noised, which is all that any inversion can give, and denoises them. The "
             f"class's mean scores {baseline:.1f} dB.",
             charts.markdown([head, *table]),
-            "DP-SGD is attacked on one step, though each round takes another on every example."
-            if find_spec("opacus")
-            else "DP-SGD is left out: install the extra `dp` for Opacus.",
+            "DP-SGD is attacked on one step, though each round takes another on every example.",
             _by_uses(victim, clean, folder),
         ]
     )
