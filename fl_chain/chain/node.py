@@ -9,7 +9,9 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+import rlp
 import urllib3
+from eth_hash.auto import keccak
 
 from fl_chain.errors import ChainError
 from fl_chain.protocol.identity import Identity
@@ -59,6 +61,11 @@ def to_hex(data: bytes) -> str:
 
 def address_from(text: str) -> Address:
     return Address(from_hex(text))
+
+
+def created_address(creator: bytes, nonce: int) -> Address:
+    """The address of the contract that an account creates with this nonce."""
+    return Address(keccak(rlp.encode([bytes(creator), nonce]))[12:])
 
 
 def from_hex(text: str) -> bytes:

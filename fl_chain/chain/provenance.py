@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-import rlp
 from eth_hash.auto import keccak
 
 from fl_chain.chain.abi import Artifact
 from fl_chain.chain.contract import FederationContract
-from fl_chain.chain.node import from_hex, to_hex
+from fl_chain.chain.node import created_address, from_hex, to_hex
 from fl_chain.chain.releases import is_released, releases_with
 from fl_chain.protocol.parameters import Address
 
@@ -47,7 +46,7 @@ def _was_deployed_as(contract: FederationContract, address: Address, name: str, 
         return False
     place = log["blockNumber"], log["transactionIndex"]
     sent = node.request("eth_getTransactionByBlockNumberAndIndex", *place)
-    created = keccak(rlp.encode([from_hex(sent["from"]), int(sent["nonce"], 16)]))[12:]
+    created = created_address(from_hex(sent["from"]), int(sent["nonce"], 16))
     creations = tuple(Artifact(name, folder).bytecode for folder in releases_with(name))
     return (
         not sent.get("to") and created == address and from_hex(sent["input"]).startswith(creations)

@@ -7,11 +7,9 @@ never change: stored runs and running federations still have them deployed.
 import re
 from pathlib import Path
 
-import rlp
-from eth_hash.auto import keccak
-
 from fl_chain.chain.abi import SHIPPED, Artifact
 from fl_chain.chain.bytecode import PUSH32, instructions
+from fl_chain.chain.node import created_address
 from fl_chain.protocol.parameters import Address
 
 # solc ends each contract's code with the hash of its metadata, which covers its sources.
@@ -40,7 +38,7 @@ def claimed_release(contract: str, code: bytes) -> Path | None:
 def created_by(federation: Address) -> dict[str, Address]:
     """Where the contracts are that a federation's constructor creates. Version 1 created none."""
     return {
-        name: Address(keccak(rlp.encode([bytes(federation), nonce]))[12:])
+        name: created_address(federation, nonce)
         for nonce, name in enumerate(("Interpolator", "Weigher"), 1)
     }
 

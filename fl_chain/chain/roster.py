@@ -112,6 +112,14 @@ def _edge_keys(edges: Sequence[Struct]) -> tuple[EdgeKeys, ...]:
     return tuple(EdgeKeys(address_from(edge["account"]), edge["sealingKey"]) for edge in edges)
 
 
+@dataclass(frozen=True)
+class ModelSince:
+    """A model, by the count of commits, and the first round that opened on it."""
+
+    commits: int
+    first_round: int
+
+
 class RosterContract(Deployed):
     """Reads and amends who takes part in a federation, and on what terms."""
 
@@ -209,6 +217,11 @@ class RosterContract(Deployed):
             found += [Enrolment(address_from(c["account"]), c["size"]) for c in page]
             if len(page) < _PAGE:
                 return found
+
+    def model_since(self) -> ModelSince:
+        """Where its draws have got to. Version 1 does not say."""
+        found = self._call("modelSince")
+        return ModelSince(found["commits"], found["firstRound"])
 
     def predecessor(self) -> Address | None:
         """The federation that this roster's took over from. Version 1 has none."""

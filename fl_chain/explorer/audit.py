@@ -17,7 +17,7 @@ from fl_chain.explorer.code_audit import code_mismatches
 from fl_chain.explorer.folder_audit import folder_mismatches, hash_of
 from fl_chain.explorer.history import History, Round, Takeover
 from fl_chain.explorer.round_audit import RoundAudit
-from fl_chain.explorer.rule_check import rule_check
+from fl_chain.explorer.rule_check import RuleCheck, rule_check
 from fl_chain.explorer.succession_audit import SuccessionAudit
 from fl_chain.explorer.verdict_audit import (
     rejection_mismatches,
@@ -150,13 +150,23 @@ def _audit_verdicts(report: Report, history: History) -> None:
                 )
             for past in (past for past in due if not past.is_hidden):
                 with _reading(report, past):
-                    for name, judge in rule.judges(due[past]).items():
-                        for mismatch in verdict_mismatches(past, name, judge):
-                            report.mismatches.append(f"round {past.number}: {mismatch}")
-                    report.verdicts += 1
+                    _audit_verdict(report, past, rule, due[past])
     except (FlChainError, DecodingError) as error:
         report.unchecked.append(f"verdicts, as the rule's code could not be run: {error}")
     report.unchecked_verdicts = len(due) - report.verdicts - report.sealed_verdicts
+
+
+def _audit_verdict(report: Report, past: Round, rule: RuleCheck, block: int) -> None:
+    judges = rule.judges(block).items()
+    found = [text for name, judge in judges for text in verdict_mismatches(past, name, judge)]
+    if found and not rule.twin and rule.lacks_state(block):
+        report.unchecked.append(
+            f"the verdict of round {past.number}: the rule gives another now, but it reads the "
+            "chain's state, and only an archive node has that of the time"
+        )
+        return
+    report.mismatches += [f"round {past.number}: {text}" for text in found]
+    report.verdicts += 1
 
 
 def _note_hidden(report: Report, hidden: list[Round]) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import rlp
 from eth_hash.auto import keccak
 
-from fl_chain.chain.node import from_hex, to_hex
+from fl_chain.chain.node import created_address, from_hex, to_hex
 from fl_chain.chain.outcomes import Outcome
 from fl_chain.errors import InputError
 from fl_chain.explorer.history import History, Round
@@ -33,7 +32,7 @@ def _forged(transaction: Transaction) -> str | None:
         return f"the transaction {hash_} is malformed"
     creates, target = signed.to == "0x", signed.to
     if creates:  # or one deployment's code could pass for another's
-        target = to_hex(keccak(rlp.encode([from_hex(sender), signed.nonce]))[12:])
+        target = to_hex(created_address(from_hex(sender), signed.nonce))
     claimed = (hash_, transaction.sender, transaction.creates, transaction.target)
     if (to_hex(keccak(raw)), sender, creates, target) != claimed:
         return f"the transaction {hash_} is not the one that its sender signed"

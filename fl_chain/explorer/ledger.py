@@ -13,9 +13,8 @@ from fl_chain.chain.archive import entry_of, read_archive
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.deployed import NoContract
 from fl_chain.chain.node import Node, from_hex, to_hex
-from fl_chain.chain.roster import RosterContract
+from fl_chain.chain.roster import ModelSince
 from fl_chain.errors import ChainError, InputError, Reverted
-from fl_chain.explorer.roster_replay import ModelSince
 
 # A `ChainReader` reads this many blocks again, in case they were reorganised.
 _UNSETTLED_BLOCKS = 64
@@ -208,21 +207,13 @@ class ChainReader:
         return Transaction(entry, self._contracts)
 
 
-class _RetiredRoster(RosterContract):
-    def model_since(self) -> ModelSince:
-        found = self._call("modelSince")
-        return ModelSince(found["commits"], found["firstRound"])
-
-
 def _inherited(contract: FederationContract) -> ModelSince | None:
     """A retired roster seats no more rounds, so it still says what it told its successor."""
     node = contract.node
     if contract.kind.version == 1 or (earlier := contract.registry.predecessor()) is None:
         return None
     try:
-        return _RetiredRoster(
-            node, FederationContract(node, earlier).registry.address
-        ).model_since()
+        return FederationContract(node, earlier).registry.model_since()
     except (Reverted, NoContract, DecodingError):  # version 1, or no federation at all
         return None
 

@@ -4,17 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fl_chain.chain.abi import Struct
-from fl_chain.chain.roster import decode_seating
+from fl_chain.chain.roster import ModelSince, decode_seating
 from fl_chain.protocol.draw import draw
 from fl_chain.protocol.parameters import VERSION_1, Address, ClientId, Kind, Seating
-
-
-@dataclass(frozen=True)
-class ModelSince:
-    """A model, by the count of commits, and the first round that opened on it."""
-
-    commits: int
-    first_round: int
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 
 from fl_chain.chain import development
 from fl_chain.chain.anvil import run_anvil
+from fl_chain.chain.bytecode import outside_reads
 from fl_chain.chain.node import Node, RpcError, address_from, to_hex
 from fl_chain.chain.private_rule import private_judge
 from fl_chain.chain.releases import is_released
@@ -36,6 +37,10 @@ class RuleCheck:
         """The judges of a verdict given in this block, under the names that a report uses."""
         deployed = self.private() if self._is_sealed else self._at_the_node(block)
         return {"the rule": deployed, **({"the rule's twin": self.twin} if self.twin else {})}
+
+    def lacks_state(self, block: int) -> bool:
+        """Whether the rule looks beyond its input, at a state that the RPC node has dropped."""
+        return self._is_live and bool(outside_reads(self._code)) and not self._has_state(block)
 
     def private(self) -> Judge:
         """The deployed code, run on this machine: sealed distances must never go to an RPC node."""

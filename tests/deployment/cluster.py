@@ -62,6 +62,8 @@ class Programs:
 
     wired = False
 
+    is_reproducible = True
+
     def __init__(self, folder):
         self.folder, self.path = Path(folder), Path(folder, "federation.toml")
         self.ports, self.processes, self.logs = {}, {}, {}
@@ -88,7 +90,7 @@ class Programs:
     def start(self, name, *options, lying=False):
         path = f"{name}.toml" if self.wired else self.path
         role = ["edge"] if name.startswith("edge") else ["client", "--data", f"{name}.npz"]
-        role += ["--reproducible"] * name.startswith("client")
+        role += ["--reproducible"] * (name.startswith("client") and self.is_reproducible)
         self.spawn(name, [*role, path, "--key", f"{name}.json", *options], lying)
 
     def kill(self, name):
@@ -160,6 +162,7 @@ class Cluster(Programs):
         self.features, self.wired, self.identities = features, wired, {}
         self.anvil = self._stack.enter_context(run_anvil(*anvil_options))
         self.node = Node(self.anvil.url)
+        self.is_reproducible = "--chain-id" not in anvil_options
         self.board = Switchboard()
         self._stack.callback(self.board.close)
         self.edges = [f"edge{n}" for n in range(5)]

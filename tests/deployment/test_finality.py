@@ -11,10 +11,11 @@ import tomlkit
 
 from fl_chain import LocalFederation
 from fl_chain.chain import development
-from fl_chain.chain.abi import SHIPPED
+from fl_chain.chain.abi import SHIPPED, Artifact
 from fl_chain.chain.anvil import run_anvil
 from fl_chain.chain.finality import Finality
-from fl_chain.chain.node import RpcError
+from fl_chain.chain.node import RpcError, to_hex
+from fl_chain.chain.releases import runtime_codes
 from fl_chain.chain.state import Phase
 from fl_chain.deployment import chain_driver, owner
 from fl_chain.deployment.federation_file import FederationFile
@@ -125,16 +126,17 @@ def test_an_outage_is_not_taken_for_a_chain_with_no_finalized_block(chain, party
 
 
 def test_only_a_federation_of_version_1_goes_on_with_no_depth(chain, party, caplog):
-    def deployed(artifacts):
-        code = json.loads((artifacts / "Federation.json").read_text())["bytecode"]
+    def deployed(code):
         address = "0x" + "12" * 20
-        chain.node.request("anvil_setCode", address, "0x" + code.removeprefix("0x"))
+        chain.node.request("anvil_setCode", address, to_hex(code))
         return {"rpc": chain.anvil.url, "contract": address}
 
     with imitating(chain.node, CLIQUE, GETH) as url:
+        present = deployed(runtime_codes(Artifact("Federation").bytecode)[0])
         with pytest.raises(InputError, match="has no finalized block"):
-            _ = party(url, chain=deployed(SHIPPED)).finality
-        assert party(url, chain=deployed(SHIPPED / "v1")).finality == Finality(0)
+            _ = party(url, chain=present).finality
+        released = deployed(runtime_codes(Artifact("Federation", SHIPPED / "v1").bytecode)[0])
+        assert party(url, chain=released).finality == Finality(0)
     assert "may reorganise" in caplog.text
     assert party().finality == Finality("finalized")
 

@@ -111,6 +111,9 @@ def test_a_live_rule_with_storage_is_run_as_it_stood_at_each_verdict():
         assert federation.aggregate(UPDATES).flagged == [0, 1]
         script(federation, [1, 1, 1, 1, 1, 1, 0, 0])
         assert outcome(reported(*live(federation))) == (True, 2, [])
+        federation.node.request("anvil_mine", hex(anvil.KEPT_STATES + 10))
+        report = reported(*live(federation))
+        assert (*outcome(report), report["result"]) == (False, 0, [], "incomplete")
 
 
 def test_a_live_verdict_is_checked_after_the_node_has_dropped_its_state():
