@@ -132,10 +132,10 @@ def test_only_a_federation_of_version_1_goes_on_with_no_depth(chain, party, capl
         return {"rpc": chain.anvil.url, "contract": address}
 
     with imitating(chain.node, CLIQUE, GETH) as url:
-        present = deployed(runtime_codes(Artifact("Federation").bytecode)[0])
+        present = deployed(runtime_codes(Artifact("Federation"))[0])
         with pytest.raises(InputError, match="has no finalized block"):
             _ = party(url, chain=present).finality
-        released = deployed(runtime_codes(Artifact("Federation", SHIPPED / "v1").bytecode)[0])
+        released = deployed(runtime_codes(Artifact("Federation", SHIPPED / "v1"))[0])
         assert party(url, chain=released).finality == Finality(0)
     assert "may reorganise" in caplog.text
     assert party().finality == Finality("finalized")
