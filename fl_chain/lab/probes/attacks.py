@@ -17,9 +17,9 @@ from fl_chain.lab.probes.planning import Plan
 from fl_chain.lab.probes.views import Knowledge, PublicView, SealedView, Vector
 from fl_chain.protocol.encoding import Floats
 
-# The part of its cover's spare length that an attacker gives to a probe for flags. With more, it
-# is no longer typical, and the rule stops comparing honest clients with it.
-_PROBE_PART = 0.6
+# How much of its cover's centre an attacker keeps, and the length of the probe that it adds. With
+# a longer one it is no longer typical, and the rule stops comparing honest clients with it.
+_CENTRE_PART, _PROBE_LENGTH = 0.6, 0.45
 
 
 @dataclass(frozen=True)
@@ -93,45 +93,28 @@ class FlagAttack:
     The rule flags a client that agrees too little with the crowd, and the attackers are in the
     crowd. So sending a probe's opposite makes a flag likelier for the sites that lie along it, and
     sending the probe makes it less likely. The attackers do each by turns, so that a site which is
-    flagged anyway gains nothing. The questions are those of `DistanceAttack`. For a class, the
-    differences between the models count too.
+    flagged anyway gains nothing. A flag needs a large cosine, so these probes are not whitened.
+    The questions are those of `DistanceAttack`.
     """
 
     def __init__(self, knowledge: Knowledge, records: int) -> None:
         self._sites, self._records = knowledge.sites, records
-        self._flags = np.zeros((records + knowledge.classes, len(self._sites)))
-        self._sums = [list[tuple[float, Floats]]() for _ in range(knowledge.classes)]
+        self._scores = np.zeros((records + knowledge.classes, len(self._sites)))
 
     def carriers(self, plan: Plan) -> Vector:
         """A row for each attacker, to which it adds the probe."""
-        return plan.cover.directions(_PROBE_PART)
+        return plan.cover.directions(_CENTRE_PART, _PROBE_LENGTH)
 
     def probes(self, plan: Plan) -> Iterator[Vector]:
-        records = map(plan.records.blunt.matrix, range(self._records))
-        return (self._probe(plan, matrix) for matrix in chain(records, plan.classes.blunt))
+        records = map(plan.records.plain.matrix, range(self._records))
+        for matrix in chain(records, plan.classes.plain):
+            yield plan.layer.as_direction(matrix) * np.float32(_sign(plan) * _PROBE_LENGTH)
 
     def observe(self, plan: Plan, question: int, view: SealedView) -> None:
-        self._flags[question] -= _sign(plan) * np.isin(self._sites, view.flagged)
-        if (label := question - self._records) < 0:
-            return
-        sent = self.carriers(plan) + self._probe(plan, plan.classes.blunt[label])
-        sent /= np.linalg.norm(sent, axis=1, keepdims=True)
-        if honest := HonestSum.of(view, sent, self._sites):
-            reading = plan.classes.readings(plan.layer.part_of(honest.update))[label]
-            self._sums[label].append((reading / view.step, honest.fractions))
+        self._scores[question] -= _sign(plan) * np.isin(self._sites, view.flagged)
 
     def guesses(self) -> Guesses:
-        holders, classes = np.split(self._flags.copy(), [self._records])
-        for row, sums in zip(classes, self._sums, strict=True):
-            row[:] = _standardised(row)
-            if sums:
-                readings, fractions = map(np.array, zip(*sums, strict=True))
-                row += _standardised(class_scores(readings, fractions))
-        return Guesses(holders, classes)
-
-    def _probe(self, plan: Plan, matrix: Tensor) -> Vector:
-        length = _sign(plan) * _PROBE_PART * plan.cover.spare
-        return plan.layer.as_direction(matrix) * np.float32(length)
+        return Guesses(*np.split(self._scores, [self._records]))
 
 
 def _sign(plan: Plan) -> int:

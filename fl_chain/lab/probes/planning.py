@@ -21,9 +21,6 @@ from fl_chain.protocol.model import Model
 _RIDGES = (0.003, 0.1, 3.0)
 # A class's mean gradient is estimated from few records, and more whitening would bring out theirs.
 _CLASS_RIDGE = 0.03
-# A flag needs a large cosine more than a pure one, so probes for flags are whitened little for a
-# record, and not at all for a class.
-_BLUNT_RIDGE = 1.0
 # How many of each stand-in's records are traced.
 _TRACED = 256
 _TINY = 1e-20
@@ -34,22 +31,20 @@ class Cover:
     """Makes the attackers' updates look as typical as can be.
 
     `centre` is the mean of the stand-ins' directions, so it agrees with honest sites as they do
-    with one another. It is shorter than 1, and the spare length goes to each attacker's `noise`, or
-    to a probe. Several attackers at the very centre make the crowd look tighter than it is, and so
-    the rule flags more honest clients.
+    with one another. It is shorter than 1, and each attacker's own `noise` makes up the length.
+    Several attackers at the very centre make the crowd look tighter than it is, and so the rule
+    flags more honest clients.
     """
 
     centre: Vector
     noise: Vector
     norm: float
 
-    @property
-    def spare(self) -> float:
-        return float(np.sqrt(max(1 - float(self.centre @ self.centre), 0)))
-
-    def directions(self, probe_part: float = 0) -> Vector:
-        """A row for each attacker, with room for a probe of `probe_part` times the spare length."""
-        return self.centre + self.noise * np.float32(self.spare * (1 - probe_part**2) ** 0.5)
+    def directions(self, centre_part: float = 1, probe_length: float = 0) -> Vector:
+        """A row for each attacker, with this part of the centre, and room for a probe."""
+        centre = self.centre * np.float32(centre_part)
+        spare = max(1 - float(centre @ centre) - probe_length**2, 0)
+        return centre + self.noise * np.float32(spare**0.5)
 
 
 @dataclass(frozen=True)
@@ -58,11 +53,11 @@ class RecordProbes:
 
     A record's *trace* in an update is its inner product with the record's `sharp` probe. That is
     about `expected` in its holder's update, and noise of deviation `noise` in another. `controls`
-    are the probes of records that no honest site holds, and `blunt` those for provoking flags.
+    are the probes of records that no honest site holds, and `plain` are the gradients unwhitened.
     """
 
     sharp: Gradients
-    blunt: Gradients
+    plain: Gradients
     controls: Gradients
     expected: Tensor
     noise: float
@@ -72,10 +67,11 @@ class RecordProbes:
 class ClassProbes:
     """One round's probes for the classes, a matrix each. An update's inner product with a `sharp`
     one grows with its site's fraction of that class. `clarity` is that reading's ratio of signal
-    to noise, in variance. It falls as the model learns the class."""
+    to noise, in variance. It falls as the model learns the class. A `plain` one is the class's
+    mean gradient, less the mean of all classes'."""
 
     sharp: Tensor
-    blunt: Tensor
+    plain: Tensor
     clarity: Floats
 
     def readings(self, part: Tensor) -> Floats:
@@ -177,7 +173,7 @@ class Planner:
         fitted = torch.linalg.pinv(self._moments) @ self._products
         return RecordProbes(
             sharp[self._sought],
-            self._whitener.records(traced[self._sought], _BLUNT_RIDGE),
+            traced[self._sought],
             sharp[self._controls],
             (features[self._sought] @ fitted).clamp(min=0),
             noise,
@@ -195,7 +191,7 @@ class Planner:
         clarity = [
             _clarity(tried.along(probe), labels == label) for label, probe in enumerate(sharp)
         ]
-        return ClassProbes(sharp, _telling_apart(means, means), np.array(clarity))
+        return ClassProbes(sharp, means - means.mean(0), np.array(clarity))
 
 
 def _telling_apart(probes: Tensor, means: Tensor) -> Tensor:
