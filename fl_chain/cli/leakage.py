@@ -162,3 +162,37 @@ def attack(
     body = ([a.target, a.method, f"{a.psnr:.1f}", f"{a.baseline_psnr:.1f}"] for a in attempts)
     print(charts.markdown([["target", "attack", "PSNR, dB", "the class's mean image"], *body]))
     return print(f"drawn in {picture}")
+
+
+@app.command()
+def probe(
+    settings_file: SettingsFile = None,
+    assignments: Assignments = None,
+    federations: Annotated[
+        int, typer.Option(min=2, help="How many federations to play, each with the next seed.")
+    ] = 4,
+    probes: Annotated[
+        int, typer.Option(min=1, help="How many records get a probe of their own, in each.")
+    ] = 57,
+    records: Annotated[
+        int | None, typer.Option(min=1, help="Keep at most this many records at each site.")
+    ] = None,
+    absent: Annotated[
+        int, typer.Option(min=0, help="How many sites, drawn at random, miss each round.")
+    ] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """What hostile clients learn about one site: its records, its classes and its update."""
+    from dataclasses import asdict
+
+    from fl_chain.experiments import charts
+    from fl_chain.experiments.probing.study import Study, table
+    from fl_chain.simulation.settings import SimulationSettings
+
+    settings = SimulationSettings.load(settings_file, assignments or [])
+    figures = Study(federations, probes, records, absent).figures(settings)
+    print(
+        json.dumps({"figures": list(map(asdict, figures))}, indent=2)
+        if as_json
+        else charts.markdown(table(figures))
+    )
