@@ -1,9 +1,10 @@
 """Sets up a simulated federation to be probed: its honest sites, their secrets, and what the
 attackers know beforehand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 
 import numpy as np
@@ -85,7 +86,7 @@ class ProbedFederation:
                 f"a round needs {fewest} clients, but only {max(self._present, 0) + count} would "
                 "take part: the others are absent or have no records"
             )
-        self._sites = {client: self._site(workload, part) for client, part in held.items()}
+        self._sites = {client: _site(workload, settings, part) for client, part in held.items()}
 
         classes = _classes(workload, next(iter(held.values())))
         self.class_fractions = np.array([_fractions(part, classes) for part in held.values()]).T
@@ -103,7 +104,7 @@ class ProbedFederation:
         theirs = replace(workload, sites=[], learner=deepcopy(workload.learner))
         size = int(np.median([len(part) for part in held.values()]))
         stand_ins = [
-            StandIn(self._site(theirs, part), part)
+            StandIn(_RenewedSite(partial(_site, theirs, settings, part)), part)
             for part in self._draw_stand_ins(pool[similar:], size, classes)
         ]
         assert theirs.learner
@@ -135,12 +136,6 @@ class ProbedFederation:
             raise InputError("the probes need each record's input to be one tensor")
         return Records(inputs, targets)
 
-    def _site(self, workload: Workload, records: Records) -> Site:
-        assert workload.learner
-        examples = DatasetExamples(TensorDataset(records.inputs, records.targets), "its data")
-        site = DatasetSite(workload.learner, examples)
-        return protect(site, workload, self._settings, None, None).site
-
     def _draw_sought(self, held: list[Records], count: int) -> tuple[Indices, Records]:
         """Takes one record from every site, in random order, again and again. So any whole number
         of such turns has equally many from each. A small site's records may come up twice."""
@@ -167,6 +162,28 @@ class ProbedFederation:
                 ]
             repeats = size > int(np.count_nonzero(odds))
             yield pool[self._rng.choice(len(pool), size, repeats, odds / odds.sum())]
+
+
+def _site(workload: Workload, settings: SimulationSettings, records: Records) -> Site:
+    """A site that trains on `records`, under the protections that the settings ask for."""
+    assert workload.learner
+    examples = DatasetExamples(TensorDataset(records.inputs, records.targets), "its data")
+    return protect(DatasetSite(workload.learner, examples), workload, settings, None, None).site
+
+
+class _RenewedSite:
+    """A stand-in's site, which starts afresh when its budget is spent. It trains in every round,
+    so it may need more than an honest site that is invited only to some."""
+
+    def __init__(self, make: Callable[[], Site]) -> None:
+        self._make, self._site = make, make()
+
+    def train(self, model: Model, number: int) -> Floats:
+        try:
+            return self._site.train(model, number)
+        except UnusableUpdate:
+            self._site = self._make()
+            return self._site.train(model, number)
 
 
 def _classes(workload: Workload, sample: Records) -> int:
