@@ -11,6 +11,7 @@ from fl_chain.protocol.measurements import Measurements
 from fl_chain.protocol.parameters import ClientId, Seat
 from fl_chain.protocol.rules import Rule
 from fl_chain.protocol.weighing import Terms, weigh
+from fl_chain.sharing.proof import VALIDITY_VALUES
 
 
 def aggregate(rule: Rule, updates: Floats, context: Context) -> Aggregate:
@@ -27,7 +28,8 @@ def aggregate(rule: Rule, updates: Floats, context: Context) -> Aggregate:
 
     ids = list(map(ClientId, range(len(updates))))
     terms = Terms(context.hostile, ids, sizes=[1] * len(updates))
-    weighing = weigh(rule, terms, norms, cohort, _measure(directions))
+    # float64 is exact here: no sum of products of two directions reaches 2^47.
+    weighing = weigh(rule, terms, norms, cohort, measure(directions @ directions.T))
     if (weights := weighing.weights) is None:
         raise RoundFailed(weighing.failure)
     total = np.array([weights.integers[seat] for seat in cohort], np.float64) @ directions
@@ -35,10 +37,10 @@ def aggregate(rule: Rule, updates: Floats, context: Context) -> Aggregate:
     return Aggregate(total * weights.scale, sorted(weighing.flags), fractions, weighing.filtering)
 
 
-def _measure(directions: Floats) -> Measurements:
-    # float64 is exact here: no sum of products of two directions reaches 2^47.
-    gram = (directions @ directions.T).astype(np.int64)
-    squares = gram.diagonal()
-    distances = (squares[:, None] + squares - 2 * gram).astype(np.uint64)
-    validity = np.zeros((len(directions), 2), np.uint64)
-    return Measurements(squares.astype(np.uint64), validity, distances)
+def measure(gram: Floats) -> Measurements:
+    """The measurements of directions with these inner products, whose proofs all hold."""
+    products = gram.astype(np.int64)
+    squares = products.diagonal()
+    distances = (squares[:, None] + squares - 2 * products).clip(min=0)
+    validity = np.zeros((len(gram), VALIDITY_VALUES), np.uint64)
+    return Measurements(squares.astype(np.uint64), validity, distances.astype(np.uint64))

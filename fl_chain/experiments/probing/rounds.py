@@ -11,12 +11,11 @@ import numpy as np
 
 from fl_chain.errors import UnusableUpdate
 from fl_chain.lab.probes.views import PublicView, SealedView, Vector
+from fl_chain.lab.twin import measure
 from fl_chain.protocol.encoding import ONE, UNIT, Encoded, Floats, encode
-from fl_chain.protocol.measurements import Measurements
 from fl_chain.protocol.parameters import ClientId, Seat
 from fl_chain.protocol.rules import Rule
-from fl_chain.protocol.weighing import weigh
-from fl_chain.sharing.proof import VALIDITY_VALUES
+from fl_chain.protocol.weighing import Terms, weigh
 
 
 class ProbedRound:
@@ -66,9 +65,10 @@ class ProbedRound:
         """Runs the rule on the directions `mixes @ basis`, whose inner products are `gram`."""
         rows = np.argsort(self._clients)
         cohort, seats = sorted(self._clients), list(map(Seat, range(len(rows))))
-        measurements = _measurements(gram[np.ix_(rows, rows)])
+        measurements = measure(gram[np.ix_(rows, rows)])
         declared = {seat: norms[row] for seat, row in zip(seats, rows, strict=True)}
-        weighing = weigh(self._rule, self._hostile, [1] * len(seats), declared, seats, measurements)
+        terms = Terms(self._hostile, cohort, [1] * len(seats))
+        weighing = weigh(self._rule, terms, declared, seats, measurements)
         fractions, change, step = dict.fromkeys(cohort, 0.0), None, 0.0
         if weights := weighing.weights:
             fractions, step = dict(zip(cohort, weights.fractions, strict=True)), weights.step / ONE
@@ -85,11 +85,3 @@ class ProbedRound:
         scores = {cohort[seat]: score for seat, score in weighing.flags.items()}
         by_client = dict(zip(self._clients, norms, strict=True))
         return PublicView(sealed, measurements, by_client, scores, fractions)
-
-
-def _measurements(gram: Floats) -> Measurements:
-    products = gram.astype(np.int64)
-    squares = products.diagonal()
-    distances = (squares[:, None] + squares - 2 * products).clip(min=0)
-    validity = np.zeros((len(gram), VALIDITY_VALUES), np.uint64)
-    return Measurements(squares.astype(np.uint64), validity, distances.astype(np.uint64))
