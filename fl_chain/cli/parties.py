@@ -2,8 +2,8 @@
 
 import json
 import logging
+import os
 import signal
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -84,7 +84,8 @@ def open_party(
 
 def _exit_on_signal() -> None:
     """Makes SIGTERM end the program at once. A party is safe to stop at any instant."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # An exception could land while a library holds a lock, and hang the clean-up at exit.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
 @app.command()

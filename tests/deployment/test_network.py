@@ -110,7 +110,7 @@ def test_bad_requests_get_quick_refusals_under_a_memory_cap(cluster, rng):
         (413, b"the limit is", signed(cluster, "client1", "/v1/submit", b"", length=2**40)),
         (403, b"only edges", signed(cluster, "client1", "/v1/get-seeds", seeds)),
         (403, b"only the owner", signed(cluster, "client1", "/v1/put-model", status.model_hash)),
-        (403, b"no such parcel", signed(cluster, "client1", "/v1/parcels/00", b"", 2**40)),
+        (403, b"no such transfer", signed(cluster, "client1", "/v1/parcels/00", b"", 2**40)),
         (403, b"cut short", signed(cluster, "client1", "/v1/submit", b"\x01")),
     ]:
         answer = exchange(cluster, data)

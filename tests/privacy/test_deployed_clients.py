@@ -45,7 +45,7 @@ def test_a_round_after_an_abort_is_trained_anew_and_paid_for_until_the_budget_is
         for name, options in (("client1", []), ("client2", ["--reproducible"])):
             (tmp_path / f"{name}_data.py").write_text(NOTING_DATA)
             options += ["--data", f"{name}_data:load", "--set", "privacy.epsilon=none"]
-            cluster._spawn(name, client(cluster, name, *options))
+            cluster.spawn(name, client(cluster, name, *options))
         cluster.clients = ["client0"]
         cluster.start_all()
         for number in (1, 2, 3, 4):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 from fl_chain import InputError, RoundFailed
-from fl_chain.experiments.batch import JOURNAL, run_all
+from fl_chain.experiments.batch import RESULTS, run_all
 from fl_chain.learning.privacy.clipping import Clipper
 from fl_chain.learning.secret_noise import secret_sample
 from fl_chain.learning.sites import local_update
@@ -248,5 +248,5 @@ def test_a_summary_from_before_the_setting_resumes(tmp_path, idx_folder):
 def test_a_sweeps_journal_from_before_the_setting_is_reused(tmp_path):
     wanted = SimulationSettings.of({"private": False})
     entry = {"format": 1, "settings": wanted.model_dump(exclude={"privacy"}), "accuracy": 0.123}
-    (tmp_path / JOURNAL).write_text(json.dumps(entry) + "\n")
+    (tmp_path / RESULTS).write_text(json.dumps(entry) + "\n")
     assert run_all([wanted], tmp_path)[0].accuracy == 0.123
