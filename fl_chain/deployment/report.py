@@ -73,6 +73,7 @@ def gather(reader: Reader) -> dict[str, Any]:
             for id_, s in enumerate(contract.registry.standings())
             if s.enrolled
         ],
+        "auditors": list(map(member, file.auditors)),
         "differences": [difference.text for difference in reader.differences()],
     }
 
@@ -145,6 +146,7 @@ def lines(report: dict[str, Any]) -> list[str]:
             f"rounds, rejected in {client['rejected']}{figures.get(client['id'], '')}"
             for client in report["clients"]
         ),
+        *(f"auditor {auditor['name']}" for auditor in report["auditors"]),
         *([_about(verdict)] if "verdict" in report else []),
         *(f"the file differs: {difference}" for difference in report["differences"]),
     ]

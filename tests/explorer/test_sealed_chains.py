@@ -189,6 +189,7 @@ def test_deployed_edges_unseal_for_an_edge_and_an_auditor_but_not_a_client(tmp_p
 
         assert run("audit")[1].endswith("2 verdicts are sealed, and were not checked\n")
         assert "distances are sealed" in (text := run("status")[1])
+        assert "auditor auditor0" in text
         assert "weight" not in text
         for viewer in ("edge4", "auditor0"):
             status, text = run("audit", viewer)
