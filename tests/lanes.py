@@ -22,6 +22,16 @@ SLOW = (
     "deployment/test_network.py",
     "deployment/test_consent.py",
     "deployment/test_upgrade.py",
+    "contracts/test_verdicts.py",
+    "promises/test_exact.py",
+    "promises/test_live.py",
+    "privacy/test_deployed_clients.py",
+    "explorer/test_pages.py",
+    "explorer/test_verdicts.py",
+    "contracts/test_succession.py",
+    "simulation/test_resume.py",
+    "simulation/test_probe_command.py",
+    "contracts/test_sealed_invariants.py",
 )
 
 

@@ -208,6 +208,7 @@ def test_on_demand_one_quiet_spell_brings_all_the_blocks_that_finality_needs(age
         assert federation.contract.status().block == opened + 16
 
 
+@pytest.mark.slow
 def test_deployed_parties_wait_for_the_finalized_block_by_default(tmp_path):
     deadlines = {"upload": 600, "relay": 2, "resolve": 600}
     with Cluster(tmp_path, anvil_options=PUBLIC, rounds=1, deadlines=deadlines) as cluster:
