@@ -23,6 +23,11 @@ def layers(path: Path | None, assignments: Sequence[str]) -> list[Mapping[str, A
     return [resolved(path, read_toml(path)) if path else {}, *map(assignment, assignments)]
 
 
+def canonical_key(typed: str) -> str:
+    """A key as the code spells it. Users may type it in any letter case, and with hyphens."""
+    return typed.lower().replace("-", "_")
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text("utf-8-sig"))
@@ -73,7 +78,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
     """Yields nested tables' values under dotted keys, in lower case and with `_` for `-`."""
     for name, value in table.items():
         typed = prefix + str(name).strip()
-        key = typed.lower().replace("-", "_")
+        key = canonical_key(typed)
         if key.startswith(FREE_KEYS):  # these names are the user's own
             key = FREE_KEYS + typed[len(FREE_KEYS) :]
         if isinstance(value, Mapping):

@@ -109,7 +109,7 @@ def save_document(path: Path, document: Document) -> None:
 
 def _spelled(table: Mapping[str, Any], key: str) -> str:
     """A key as the file spells it, which may be in another letter case or with hyphens."""
-    return next((typed for typed in table if typed.lower().replace("-", "_") == key), key)
+    return next((typed for typed in table if loading.canonical_key(typed) == key), key)
 
 
 def _typed(value: Any) -> Any:

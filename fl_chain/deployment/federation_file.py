@@ -38,7 +38,7 @@ def lowered(table: Any) -> Any:
     if isinstance(table, list):
         return list(map(lowered, table))
     if isinstance(table, Mapping):
-        return {key.lower().replace("-", "_"): lowered(value) for key, value in table.items()}
+        return {loading.canonical_key(key): lowered(value) for key, value in table.items()}
     return table
 
 
@@ -58,9 +58,7 @@ class FederationFile:
     @classmethod
     def of(cls, path: Path, table: Mapping[str, Any]) -> Self:
         own = {
-            key: value
-            for key, value in table.items()
-            if key.lower().replace("-", "_") in _OWN_TABLES
+            key: value for key, value in table.items() if loading.canonical_key(key) in _OWN_TABLES
         }
         plan = validated(Plan, lowered(own), f" in {path}")
         file = cls(path, plan, {key: value for key, value in table.items() if key not in own})
