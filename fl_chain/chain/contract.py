@@ -170,8 +170,8 @@ class FederationContract(Deployed):
         return Status.decode(struct, self._seating(round_["seating"]))
 
     def rounds(self) -> Iterator[Status]:
-        """Each round that this contract has played, as `past` gives it."""
-        return map(self.past, range(self._first_round, self.status().round + 1))
+        """Each round that this contract has played, the latest first, as `past` gives it."""
+        return map(self.past, reversed(range(self._first_round, self.status().round + 1)))
 
     def committers(self, status: Status) -> Seating | None:
         """The seating of the round that committed the model of `status`. None for a first model."""

@@ -199,13 +199,19 @@ class Party(Reader):
             yield link
 
     @contextmanager
+    def command_transport(self, seconds: float) -> Iterator[HttpTransport]:
+        """Yields a transport for one command, which has no state folder to download into."""
+        with (
+            tempfile.TemporaryDirectory() as spool,
+            self.transport(Path(spool), lambda _: seconds) as link,
+        ):
+            yield link
+
+    @contextmanager
     def edge_transport(self, status: Status) -> Iterator[Transport]:
         """Yields a transport for one command's calls to the file's edges, which need not be in a
         round's seating yet."""
-        with (
-            tempfile.TemporaryDirectory() as spool,
-            self.transport(Path(spool), lambda _: _COMMAND_SECONDS) as link,
-        ):
+        with self.command_transport(_COMMAND_SECONDS) as link:
             yield link.among(replace(status.seating, edges=tuple(self.file.edges)))
 
     def download_model(self) -> Model:

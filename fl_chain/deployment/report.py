@@ -9,7 +9,7 @@ from eth_utils.address import to_checksum_address
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.outcomes import Outcomes
 from fl_chain.chain.round_log import RoundLog
-from fl_chain.chain.state import Phase, Status
+from fl_chain.chain.state import Status
 from fl_chain.deployment.party import Party, Reader
 from fl_chain.deployment.viewing import keys_at_edges, unseal
 from fl_chain.errors import Refusal
@@ -98,9 +98,7 @@ def last_verdict(party: Party) -> dict[str, Any] | None:
 
 
 def _last_judged(contract: FederationContract) -> tuple[Status, RoundLog] | None:
-    for number in range(contract.status().round, 0, -1):
-        if (status := contract.past(number)).phase == Phase.IDLE:  # a predecessor's round
-            break
+    for status in contract.rounds():
         if (log := contract.log(status)).ballot_hash or log.weights:
             return status, log
     return None

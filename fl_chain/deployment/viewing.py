@@ -1,11 +1,9 @@
 """Gets sealed rounds' viewing keys from the edges, for `explore`, `audit` and `status`."""
 
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Protocol, Self
 
 from fl_chain.chain.contract import FederationContract
@@ -76,10 +74,7 @@ class KeysAtEdges:
 @contextmanager
 def keys_at_edges(party: Party) -> Iterator[KeysAtEdges]:
     """Unlocks the party's key, and connects to the edges of its file."""
-    with (
-        tempfile.TemporaryDirectory() as spool,
-        party.transport(Path(spool), lambda _: _REQUEST_SECONDS) as transport,
-    ):
+    with party.command_transport(_REQUEST_SECONDS) as transport:
         yield KeysAtEdges(party.contract, transport, party.file.name_of(party.identity.address))
 
 
