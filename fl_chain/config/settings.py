@@ -91,6 +91,13 @@ class TrainSettings(Section):
     device: Annotated[str, BeforeValidator(_device)] = "auto"
 
 
+class ServerSettings(Section):
+    """How the edges turn a round's aggregate into the model's step."""
+
+    momentum: Number = Field(default=0, ge=0, lt=1)
+    rate: Number = Field(default=1, gt=0)
+
+
 class DataSettings(Section):
     source: Annotated[tuple[Function, ...], BeforeValidator(_sources), Field(min_length=1)] = (
         "mnist",
@@ -182,6 +189,7 @@ class Settings(Section):
     model: Annotated[str, builtin("logistic", "mlp", "cnn")] = "mlp"
     task: Annotated[Literal["auto", "classification", "regression"], builtin(*TASKS)] = "auto"
     train: TrainSettings = TrainSettings()
+    server: ServerSettings = ServerSettings()
     data: DataSettings = DataSettings()
     flower: FlowerSettings = FlowerSettings()
     watermark: WatermarkSettings = WatermarkSettings()

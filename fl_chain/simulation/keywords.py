@@ -27,6 +27,11 @@ class TrainKeywords(TypedDict, total=False):
     device: str
 
 
+class ServerKeywords(TypedDict, total=False):
+    momentum: float
+    rate: float
+
+
 class FlowerKeywords(TypedDict, total=False):
     client: str | Callable[..., Any] | None
     config: Mapping[str, bool | int | float | str]
@@ -77,6 +82,7 @@ class Keywords(TypedDict, total=False):
     seed: int
     task: Literal["auto", "classification", "regression"]
     train: TrainKeywords | Callable[..., Any]
+    server: ServerKeywords
     flower: FlowerKeywords
     attack: AttackKeywords | Attack
     watermark: WatermarkKeywords
