@@ -1,5 +1,6 @@
 """Loads the users' own functions that settings name as `module:function`."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from importlib import import_module
@@ -38,6 +39,15 @@ def load_function(
     except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(f"{setting} cannot be {reference!r}: {error}") from error
     return function
+
+
+def takes(function: Callable[..., Any], *arguments: object, **keywords: object) -> bool:
+    """Whether a function's signature allows this call."""
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def name_of(function: str | Callable[..., Any]) -> str:

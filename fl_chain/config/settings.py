@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     model_validator,
@@ -14,6 +15,7 @@ from pydantic import (
 from fl_chain.config.functions import name_of
 from fl_chain.config.loading import FREE_KEYS, flatten, layers, nearest_key
 from fl_chain.config.recipe import LOSSES, OPTIMISERS, REGRESSION_LOSSES, TASKS, Recipe
+from fl_chain.config.schedules import SCHEDULES
 from fl_chain.config.validation import (
     Count,
     Function,
@@ -78,7 +80,14 @@ _lower = BeforeValidator(
 )
 
 
+def _unset_if(idle: object) -> AfterValidator:
+    return AfterValidator(lambda value: None if value == idle else value)
+
+
 class TrainSettings(Section):
+    """How a client trains. A federation's chain holds those that are not None, so every setting
+    that version 1 lacked is None unless it asks for something."""
+
     optimiser: Annotated[Function, builtin(*OPTIMISERS)] = "sgd"
     rate: Number = Field(default_factory=lambda s: OPTIMISERS.get(s.get("optimiser"), 0.001), gt=0)
     momentum: Number = Field(default=0, ge=0, lt=1)
@@ -86,6 +95,11 @@ class TrainSettings(Section):
     batch: Count = Field(default=Recipe.batch, ge=1)
     epochs: Count = Field(default=1, ge=1)
     steps: Count | None = Field(default=None, ge=1)
+    proximal: Annotated[Annotated[Number, Field(ge=0)] | None, _unset_if(0)] = None
+    schedule: Annotated[Function | None, builtin("constant", *SCHEDULES), _unset_if("constant")] = (
+        None
+    )
+    horizon: Count | None = Field(default=None, ge=1)
     loss: Annotated[Function, builtin(*LOSSES)] = "auto"
     function: Function | None = None
     device: Annotated[str, BeforeValidator(_device)] = "auto"
@@ -240,6 +254,11 @@ class Settings(Section):
         return "regression" if self.train.loss in REGRESSION_LOSSES else "classification"
 
     @property
+    def horizon(self) -> int | None:
+        """The count of rounds that `train.schedule` spans; None if the rate is constant."""
+        return (self.train.horizon or self.rounds) if self.train.schedule else None
+
+    @property
     def thresholds(self) -> Thresholds:
         return Thresholds.of(
             invited_of(self.clients, self.invited),
@@ -253,6 +272,8 @@ class Settings(Section):
         """Refuses settings that contradict one another, before any data is loaded."""
         if self.train.momentum and self.train.optimiser in ("adam", "adamw"):
             raise InputError(f"train.momentum is for sgd and rmsprop, not {self.train.optimiser}")
+        if self.train.horizon and not self.train.schedule:
+            raise InputError("train.horizon does nothing without train.schedule")
         if self.task not in ("auto", self.known_task):
             raise InputError(f"train.loss={self.train.loss} is not for a {self.task}")
         if self.privacy.epsilon is not None:

@@ -34,7 +34,8 @@ def removal_study(
         raise InputError(
             "the study needs the run's model and data: make it with `fl-chain simulate`"
         )
-    workload = load_workload(SimulationSettings.of(stored, {"train.steps": None}, *own))
+    unbound = dict.fromkeys(["train.steps", "train.proximal", "train.schedule", "train.horizon"])
+    workload = load_workload(SimulationSettings.of(stored, unbound, *own))
     if (learner := workload.learner) is None or not workload.datasets:
         raise InputError("the study needs datasets, which Flower clients keep to themselves")
     everything = joined(workload.datasets)

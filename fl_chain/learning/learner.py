@@ -1,6 +1,5 @@
 """Trains and tests a torch module on the weights of a committed model."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -13,7 +12,8 @@ from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.learning import state
 from fl_chain.learning.examples import Batch, Examples, Inputs, all_targets
 from fl_chain.learning.objective import Objective, Scores
-from fl_chain.learning.optimisers import stepper
+from fl_chain.learning.optimisers import Stepper
+from fl_chain.learning.own_training import run_training
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 
@@ -86,29 +86,23 @@ class Learner:
 
     def train(self, model: Model, examples: Examples, number: int) -> Floats:
         """Trains `model` on `examples`, and returns the update. `number` counts the run's models
-        from 1; a user's training function gets it as the round."""
+        from 1, and is the round for the schedule and for a user's training function."""
         if len(examples) == 0:
             raise UnusableUpdate("its data is empty")
         module, recipe = self.load(model).train(), self.recipe
         if recipe.function:
-            config = {"round": number, "device": self._device}
-            config |= {"rate": recipe.rate, "batch": recipe.batch, "epochs": recipe.epochs}
-            takes_config = "config" in inspect.signature(recipe.function).parameters
             with state.structure_kept(module):
-                trained = recipe.function(
-                    module, examples.dataset, **({"config": config} if takes_config else {})
-                )
-                trained = trained if isinstance(trained, nn.Module) else module
+                trained = run_training(recipe, module, examples.dataset, number, self._device)
                 return model.update_to(state.tensors_of(trained))
         objective = self.objective or self.infer_objective(examples)
-        step = stepper(self.trainable, recipe)
+        stepper = Stepper(self.trainable, recipe, number)
         for indices in islice(_batches(len(examples), recipe), recipe.steps):
             batch = examples.batch(indices)
             inputs, targets = self._widen(batch) if self._widen else batch
             loss = objective.loss(self.outputs(module.train(), inputs), targets)
-            step(gradients := torch.autograd.grad(loss, self.trainable, allow_unused=True))
+            stepper.step(gradients := torch.autograd.grad(loss, self.trainable, allow_unused=True))
             if self._follow:
-                step(self._follow(module, gradients))
+                stepper.descend(self._follow(module, gradients))
         return model.update_to(state.tensors_of(module))
 
     @contextmanager

@@ -22,6 +22,9 @@ class TrainKeywords(TypedDict, total=False):
     batch: int
     epochs: int
     steps: int | None
+    proximal: float | None
+    schedule: str | Callable[[int, int], float] | None
+    horizon: int | None
     loss: str | Callable[..., Any]
     function: str | Callable[..., Any] | None
     device: str

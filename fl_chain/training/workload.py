@@ -10,6 +10,7 @@ from torch import nn
 
 from fl_chain.config.functions import load_function
 from fl_chain.config.recipe import LOSSES, OPTIMISERS, Recipe
+from fl_chain.config.schedules import SCHEDULES
 from fl_chain.config.settings import Settings
 from fl_chain.errors import InputError
 from fl_chain.learning import flower
@@ -18,6 +19,7 @@ from fl_chain.learning.examples import DatasetExamples, Examples, all_targets, f
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.objective import Scores
+from fl_chain.learning.own_training import check_training
 from fl_chain.learning.randomness import agreed, seeded
 from fl_chain.learning.sites import DatasetSite, Site
 from fl_chain.protocol.model import Model
@@ -70,7 +72,14 @@ def recipe_of(settings: Settings) -> Recipe:
             fields[name] = load_function(f"train.{name}", fields[name], builtins)
     if isinstance(fields["loss"], type):  # such as torch.nn:NLLLoss
         fields["loss"] = fields["loss"]()
-    return Recipe(**fields, task=settings.known_task)
+    if isinstance(name := fields["schedule"], str):
+        known = ("constant", *SCHEDULES)
+        fields["schedule"] = SCHEDULES.get(name) or load_function("train.schedule", name, known)
+    recipe = Recipe(**fields | {"horizon": settings.horizon}, task=settings.known_task)
+    for number in (1, recipe.horizon or 1):  # a schedule is most often wrong at its ends
+        recipe.rate_in(number)
+    check_training(recipe)
+    return recipe
 
 
 def load_workload(
@@ -117,6 +126,11 @@ def build_workload(
     if schema and recipe.task == "auto" and (schema.classes or schema.target):
         recipe = replace(recipe, task="classification" if schema.classes else "regression")
     flowers = [client for client in clients if client is not None]
+    if flowers and recipe.round_setting:
+        raise InputError(
+            f"{recipe.round_setting} cannot reach a Flower client, which trains in its own way: "
+            "apply it in its fit, and pass it what it needs under flower.config"
+        )
     with seeded(settings.seed):
         if make_module is None:
             learner, (first, names) = None, flower.first_model(flowers[0])

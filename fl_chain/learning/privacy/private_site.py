@@ -8,7 +8,7 @@ from torch import nn
 from fl_chain.errors import UnusableUpdate
 from fl_chain.learning import state
 from fl_chain.learning.examples import all_targets
-from fl_chain.learning.optimisers import stepper
+from fl_chain.learning.optimisers import Stepper
 from fl_chain.learning.privacy.account import Outlook, PrivacyAccount
 from fl_chain.learning.privacy.clipping import Clipper
 from fl_chain.learning.privacy.coverage import check_covered
@@ -48,7 +48,7 @@ class PrivateSite:
         learner, recipe = self._learner, self._learner.recipe
         module = learner.load(model).train()
         clipper = self._clipper = self._clipper or self._prepare(module)
-        step = stepper(learner.trainable, recipe)
+        stepper = Stepper(learner.trainable, recipe, number)
         batch = min(recipe.batch, count)
         steps = recipe.epochs * ceil(count / batch)
         steps = min(steps, recipe.steps or steps)
@@ -61,7 +61,7 @@ class PrivateSite:
                 sample = secret_sample(count, batch / count)
                 clipper.add_clipped(totals, self._examples, sample, self._clip)
                 # By the expected size: the sample's own is secret, and may be 0.
-                step([total.div_(batch) for total in totals])
+                stepper.step([total.div_(batch) for total in totals])
         return model.update_to(state.tensors_of(module))
 
     def _noise(self, deviation: float) -> list[torch.Tensor]:
