@@ -47,6 +47,8 @@ def takes(function: Callable[..., Any], *arguments: object, **keywords: object) 
         inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:
         return False
+    except ValueError:  # a function written in C may have no signature
+        pass
     return True
 
 

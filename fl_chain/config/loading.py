@@ -13,7 +13,7 @@ from fl_chain.errors import InputError
 FREE_KEYS = "flower.config."
 _PATHS = {"model", "rule", "attack.name", "data.source", "data.test", "data.schema"}
 _PATHS |= {"train.function", "train.loss", "train.optimiser", "flower.client", "leakage.weights"}
-_PATHS |= {"train.schedule"}
+_PATHS |= {"train.schedule", "train.collate", "train.step", "train.evaluate"}
 # In Python, a function given for a whole section stands for this key of it.
 _FUNCTION_OF_SECTION = {"train": "train.function", "attack": "attack.name"}
 _OTHER_WORDS = {"lr": "rate", "learning_rate": "rate", "batch_size": "batch", "target": "label"}

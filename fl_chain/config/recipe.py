@@ -10,7 +10,8 @@ from fl_chain.config.schedules import Schedule
 from fl_chain.errors import InputError
 
 REGRESSION_LOSSES = ("mse", "mae", "huber")
-LOSSES = ("auto", "cross-entropy", "binary-cross-entropy", *REGRESSION_LOSSES)
+CLASSIFICATION_LOSSES = ("cross-entropy", "binary-cross-entropy")
+LOSSES = ("auto", "model", *CLASSIFICATION_LOSSES, *REGRESSION_LOSSES)
 # Each optimiser's default learning rate.
 OPTIMISERS = {"sgd": 0.1, "adam": 0.001, "adamw": 0.001, "rmsprop": 0.001}
 TASKS = ("auto", "classification", "regression")
@@ -33,6 +34,12 @@ class Recipe:
     schedule: Schedule | None = None
     horizon: int | None = None
     loss: Loss = "auto"
+    outputs: str | None = None
+    class_axis: int | None = None
+    ignore_index: int | None = None
+    collate: Callable[..., Any] | None = None
+    step: Callable[..., Any] | None = None
+    evaluate: Callable[..., Any] | None = None
     function: Callable[..., Any] | None = None
     device: str = "auto"
     task: str = "auto"

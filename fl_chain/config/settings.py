@@ -14,7 +14,14 @@ from pydantic import (
 
 from fl_chain.config.functions import name_of
 from fl_chain.config.loading import FREE_KEYS, flatten, layers, nearest_key
-from fl_chain.config.recipe import LOSSES, OPTIMISERS, REGRESSION_LOSSES, TASKS, Recipe
+from fl_chain.config.recipe import (
+    CLASSIFICATION_LOSSES,
+    LOSSES,
+    OPTIMISERS,
+    REGRESSION_LOSSES,
+    TASKS,
+    Recipe,
+)
 from fl_chain.config.schedules import SCHEDULES
 from fl_chain.config.validation import (
     Count,
@@ -80,6 +87,12 @@ _lower = BeforeValidator(
 )
 
 
+def _class_axis(axis: int) -> int:
+    if axis not in (1, -1):
+        raise ValueError("it should be 1 or -1, for the second axis or the last")
+    return axis
+
+
 def _unset_if(idle: object) -> AfterValidator:
     return AfterValidator(lambda value: None if value == idle else value)
 
@@ -101,6 +114,14 @@ class TrainSettings(Section):
     )
     horizon: Count | None = Field(default=None, ge=1)
     loss: Annotated[Function, builtin(*LOSSES)] = "auto"
+    outputs: Annotated[
+        Literal["logits", "probabilities"] | None, builtin("logits", "probabilities")
+    ] = None
+    class_axis: Annotated[Count, AfterValidator(_class_axis)] | None = None
+    ignore_index: Count | None = None
+    collate: Function | None = None
+    step: Function | None = None
+    evaluate: Function | None = None
     function: Function | None = None
     device: Annotated[str, BeforeValidator(_device)] = "auto"
 
@@ -249,9 +270,9 @@ class Settings(Section):
     @property
     def known_task(self) -> str:
         """The task as far as the settings tell it: a built-in loss implies one."""
-        if self.train.loss not in LOSSES[1:]:
-            return self.task
-        return "regression" if self.train.loss in REGRESSION_LOSSES else "classification"
+        if self.train.loss in REGRESSION_LOSSES:
+            return "regression"
+        return "classification" if self.train.loss in CLASSIFICATION_LOSSES else self.task
 
     @property
     def horizon(self) -> int | None:
@@ -274,6 +295,9 @@ class Settings(Section):
             raise InputError(f"train.momentum is for sgd and rmsprop, not {self.train.optimiser}")
         if self.train.horizon and not self.train.schedule:
             raise InputError("train.horizon does nothing without train.schedule")
+        if self.train.step and (self.train.function or self.train.loss != "auto"):
+            other = "train.function" if self.train.function else "train.loss"
+            raise InputError(f"train.step gives the loss itself, so it cannot go with {other}")
         if self.task not in ("auto", self.known_task):
             raise InputError(f"train.loss={self.train.loss} is not for a {self.task}")
         if self.privacy.epsilon is not None:
@@ -285,6 +309,11 @@ class Settings(Section):
             raise InputError(
                 "privacy.epsilon cannot cover a train.function, which reads the data in its own "
                 "way: use train.loss and train.optimiser instead, or run Opacus in the function"
+            )
+        if self.train.step:
+            raise InputError(
+                "privacy.epsilon cannot cover a train.step, which may keep or mix what it sees of "
+                "a batch: use train.loss, or a model that returns its loss"
             )
         if self.flower.client:
             raise InputError(FLOWER_IS_NOT_COVERED)

@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import Subset
 
 from fl_chain.errors import InputError
-from fl_chain.learning.examples import DatasetExamples
 from fl_chain.protocol.model import Model
 from fl_chain.runs import MODEL, stored_settings
 from fl_chain.simulation.settings import SimulationSettings
@@ -42,7 +41,7 @@ def removal_study(
     order = np.random.default_rng(0).permutation(sum(map(len, workload.datasets)))
     taken: Any = torch.from_numpy(order[: max(int(_THIEFS_FRACTION * len(order)), 2)])
     stolen = Model((model or folder / MODEL).read_bytes())
-    thief = Thief(stolen, learner, DatasetExamples(Subset(everything, taken), "the thief's data"))
+    thief = Thief(stolen, learner, learner.examples(Subset(everything, taken), "the thief's data"))
     for name, changed in thief.attempts(workload.first):
         marks = findings(owners, bound, partial(learner.outputs, learner.load(changed)))
         yield {

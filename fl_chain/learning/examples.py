@@ -1,29 +1,22 @@
 """Reads batches of inputs and targets from whatever kind of dataset a user gives."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    IterableDataset,
-    Subset,
-    TensorDataset,
-    default_collate,
-)
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from fl_chain.errors import InputError
+from fl_chain.learning.batches import Batch as Batch
+from fl_chain.learning.batches import Padding, Ragged, split, stack
 
-# A model's one argument, its positional ones, or its keyword ones.
-Inputs = Tensor | list[Tensor] | dict[str, Tensor]
-Batch = tuple[Inputs, Tensor]
+Collate = Callable[[list[Any]], Any]
 
 # The batch size for passes that keep no gradients.
-_READING_BATCH = 256
-_TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+READING_BATCH = 256
 
 
 class Examples(Protocol):
@@ -39,9 +32,16 @@ class Examples(Protocol):
 
 
 class DatasetExamples:
-    """Adapts a torch dataset, or a pair of arrays, to `Examples`. `owner` names it in errors."""
+    """Adapts a dataset, or a pair of arrays, to `Examples`. `owner` names it in errors. Examples
+    become a batch by the user's `collate`, or else are stacked, with `padding` if that is given."""
 
-    def __init__(self, dataset: Any, owner: str) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        owner: str,
+        collate: Collate | None = None,
+        padding: Padding | None = None,
+    ) -> None:
         if _is_pair_of_arrays(dataset):
             inputs, targets = (torch.as_tensor(np.require(a, None, ["C", "W"])) for a in dataset)
             if len(inputs) != len(targets):
@@ -54,45 +54,82 @@ class DatasetExamples:
                 f"{owner} must be a dataset with a length, not {type(dataset).__name__}"
             )
         self.dataset, self._owner = dataset, owner
+        self._collate, self._padding = collate, padding
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def batch(self, indices: Tensor) -> Batch:
-        """Stacks the examples at `indices`, tuples or dictionaries, into inputs and targets."""
-        if isinstance(self.dataset, DataLoader):
+        """Returns the inputs and the targets of the examples at `indices`."""
+        return split(self.collated(indices), self._owner)
+
+    def collated(self, indices: Tensor) -> Any:
+        """Returns the examples at `indices` as one batch, in whatever form they have."""
+        dataset: Any = self.dataset
+        if isinstance(dataset, DataLoader):
             raise InputError(f"{self._owner} is a DataLoader: pass its dataset")
-        match _gather(self.dataset, indices):
-            case (Tensor() as inputs, Tensor() as targets):
-                return inputs, targets
-            case (Mapping() as named, Tensor() as targets):
-                return _tensors_among(named), targets
-            case ([Tensor(), *_] as parts, Tensor() as targets):
-                return list(parts), targets
-            case (Tensor(), Tensor(), *_, Tensor() as targets) as parts:
-                return list(parts[:-1]), targets
-            case Mapping() as row:
-                tensors = _tensors_among(row)
-                keys = [key for key in _TARGET_KEYS if key in tensors]
-                if len(keys) == 1 and len(tensors) > 1:
-                    targets = tensors.pop(keys[0])
-                    return tensors if len(tensors) > 1 else tensors.popitem()[1], targets
-        raise InputError(
-            f"{self._owner} must give (input, target) pairs of tensors or numbers, or "
-            "dictionaries of them with a 'label'"
-        )
+        if isinstance(dataset, Mapping) and 0 not in dataset:
+            raise InputError(
+                f"{self._owner} is a dictionary of {', '.join(map(str, dataset)):.80}, not a "
+                "dataset: pass one split, or a list of examples"
+            )
+        # Tensors in memory give a whole batch in one step. A subclass may transform each example.
+        while type(dataset) is Subset:
+            indices = torch.as_tensor(dataset.indices)[indices]
+            dataset = dataset.dataset
+        if type(dataset) is TensorDataset and self._collate is None:
+            return [tensor.index_select(0, indices) for tensor in dataset.tensors]
+        examples = [dataset[index] for index in indices.tolist()]
+        if self._collate is None:
+            return stack(examples, self._padding)
+        try:
+            return self._collate(examples)
+        except Exception as error:
+            raise InputError(f"train.collate raised {type(error).__name__}: {error}") from error
+
+    def targets_in_memory(self) -> Tensor | None:
+        """Returns every example's target, if that needs no input to be loaded."""
+        return None if self._collate else _targets_in_memory(self.dataset)
 
 
-def read_all(examples: Examples) -> Iterator[Batch]:
+def is_dataset(value: object) -> bool:
+    """Whether this is a dataset of torch's or of Hugging Face's."""
+    return isinstance(value, Dataset) or hasattr(value, "column_names")
+
+
+def in_order(read: Callable[[Tensor], Any], count: int, size: int) -> Iterator[tuple[Any, int]]:
+    """Yields what `read` makes of each `size` indices below `count`, and how many those were.
+    Examples that do not stack come one by one."""
+    for indices in torch.split(torch.arange(count), size) if count else ():
+        try:
+            batch = read(indices)
+        except Ragged:
+            yield from ((read(index), 1) for index in indices[:, None])
+        else:
+            yield batch, len(indices)
+
+
+def read_all(examples: Examples, size: int = READING_BATCH) -> Iterator[Batch]:
     """Yields all the examples in order, in batches."""
-    return map(examples.batch, torch.split(torch.arange(len(examples)), _READING_BATCH))
+    return (batch for batch, _ in in_order(examples.batch, len(examples), size))
+
+
+def targets_of(examples: Examples) -> Iterator[Tensor]:
+    """Yields all the targets in batches, without loading the inputs where that can be avoided."""
+    known = examples.targets_in_memory() if isinstance(examples, DatasetExamples) else None
+    if known is None:
+        yield from (targets for _, targets in read_all(examples))
+    elif len(known):
+        yield known
 
 
 def all_targets(examples: Examples) -> Tensor:
-    """Returns every example's target, without loading the inputs where that can be avoided."""
-    if (targets := _targets_in_memory(examples.dataset)) is not None:
-        return targets
-    return torch.cat([targets for _, targets in read_all(examples)])
+    """Returns every example's target. They must be alike in shape."""
+    parts = list(targets_of(examples))
+    shapes = {part.shape[1:] if isinstance(part, Tensor) else None for part in parts}
+    if len(shapes) > 1 or None in shapes or not parts[0].numel():
+        raise InputError("this needs a target for each example, and all of one shape")
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def fingerprint(groups: Iterable[Examples]) -> str:
@@ -118,26 +155,9 @@ def _is_pair_of_arrays(dataset: object) -> bool:
     return is_pair and all(hasattr(part, "__array__") for part in dataset)  # type: ignore[attr-defined]
 
 
-def _tensors_among(named: Mapping[str, object]) -> dict[str, Tensor]:
-    return {key: value for key, value in named.items() if isinstance(value, Tensor)}
-
-
 def _targets_in_memory(dataset: Any) -> Tensor | None:
     if type(dataset) is Subset and (targets := _targets_in_memory(dataset.dataset)) is not None:
         return targets[torch.as_tensor(dataset.indices, dtype=torch.long)]
     if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
         return dataset.tensors[-1]
     return getattr(dataset, "all_targets", None)
-
-
-def _gather(dataset: Any, indices: Tensor) -> Any:
-    # Tensors in memory give a whole batch in one step. A subclass may transform each example.
-    if type(dataset) is Subset:
-        return _gather(dataset.dataset, torch.as_tensor(dataset.indices)[indices])
-    if type(dataset) is TensorDataset:
-        return [tensor.index_select(0, indices) for tensor in dataset.tensors]
-    examples = [dataset[index] for index in indices.tolist()]
-    try:
-        return default_collate(examples)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f"its examples do not stack into a batch: {error}") from error

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fl_chain.errors import InputError, SetupError, UnusableUpdate
-from fl_chain.learning.objective import Scores
+from fl_chain.learning.scores import Scores
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Layout, Model, is_bfloat16, is_float
 

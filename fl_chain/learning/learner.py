@@ -1,8 +1,10 @@
 """Trains and tests a torch module on the weights of a committed model."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +12,23 @@ from torch import Tensor, nn
 from fl_chain.config.recipe import Recipe
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.learning import state
-from fl_chain.learning.examples import Batch, Examples, Inputs, all_targets
-from fl_chain.learning.objective import Objective, Scores
-from fl_chain.learning.optimisers import Stepper
+from fl_chain.learning.batches import Batch, Inputs, Padding, Ragged, tensors_in
+from fl_chain.learning.calling import Caller, named_loss, one_number, scores_in
+from fl_chain.learning.choosing import choose_objective
+from fl_chain.learning.examples import (
+    READING_BATCH,
+    DatasetExamples,
+    Examples,
+    in_order,
+    read_all,
+    targets_of,
+)
+from fl_chain.learning.modes import left_in_eval
+from fl_chain.learning.objective import Objective
+from fl_chain.learning.optimisers import Gradients, Stepper
 from fl_chain.learning.own_training import run_training
+from fl_chain.learning.reading import IGNORED
+from fl_chain.learning.scores import Scores, Tally
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 
@@ -21,7 +36,7 @@ _TRIAL_BATCH = 8
 
 # Hooks into training; see `Learner.with_hooks`.
 BatchHook = Callable[[Batch], Batch]
-StepHook = Callable[[nn.Module, Sequence[Tensor | None]], Sequence[Tensor | None]]
+StepHook = Callable[[nn.Module, Gradients], Gradients]
 
 
 def find_device(name: str) -> torch.device:
@@ -46,64 +61,129 @@ class Learner:
         if not isinstance(module, nn.Module):
             raise InputError(f"the model must be a torch.nn.Module, not {type(module).__name__}")
         self.recipe, self._device = recipe, find_device(recipe.device)
-        self._module = module.to(self._device)
+        self.module = module.to(self._device)
         self.trainable = [p for p in module.parameters() if p.requires_grad]
         if not self.trainable:
             raise InputError("the model has no parameter to train")
-        self._input_type = next(p.dtype for p in module.parameters() if p.is_floating_point())
+        self.caller, self.in_eval = Caller(module, self._device), left_in_eval(module)
+        self.padding = _padding(module, self.caller, recipe)
         self.objective: Objective | None = None
         self._widen: BatchHook | None = None
         self._follow: StepHook | None = None
 
-    def infer_objective(self, examples: Examples) -> Objective:
-        """Tries the module on a few examples to infer the task and the loss, and keeps them in
-        `objective`."""
-        inputs, targets = _trial_batch(examples)
-        outputs = self.outputs(self._module.eval(), inputs)
-        known = all_targets(examples) if outputs.numel() == targets.numel() else targets
-        objective = Objective.of(self.recipe.loss, self.recipe.task, outputs, known)
-        objective.loss(outputs, targets)
-        self.objective = objective
-        return objective
+    def examples(self, dataset: Any, owner: str) -> DatasetExamples:
+        """Wraps a dataset so that its examples are collated as the recipe and the module need."""
+        return DatasetExamples(dataset, owner, self.recipe.collate, self.padding)
+
+    def trial(self, examples: Examples) -> Any:
+        """Returns a few examples as a batch for `batch_loss`."""
+        return self._few(self._reader(examples), len(examples))
+
+    def shape_lazy_layers(self, examples: Examples) -> None:
+        """Calls the module once, if it has layers that take their shapes from their first input."""
+        if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
+            batch, module = self.trial(examples), self.module.eval()
+            self.batch_loss(batch) if self.recipe.step else self._call_once(module, batch)
+
+    def infer_objective(self, examples: Examples, everyone: Sequence[Examples] = ()) -> Objective:
+        """Tries the module on a few examples to choose the loss and read its outputs, and keeps
+        that in `objective`. Where the targets' values matter, those of `everyone` decide."""
+        batch = self._few(examples.batch, len(examples))
+        with self._isolated(), torch.enable_grad():
+            self.objective = choose_objective(
+                self.recipe,
+                self.caller,
+                self.module.eval(),
+                batch,
+                lambda: map(_readable_targets, everyone or [examples]),
+            )
+        return self.objective
+
+    def try_step(self, examples: Examples) -> None:
+        """Raises `InputError` unless the recipe's `step` gives a loss for a few of `examples`."""
+        with self._isolated():
+            self.module.eval()
+            self.batch_loss(self.trial(examples))
 
     def snapshot(self, examples: Examples | None = None) -> Model:
-        """Packs the module's present weights as a first model. A trial batch of `examples` shows
-        which buffers training changes, unless the user has a training function of their own."""
-        if examples is None or self.recipe.function:
-            return state.snapshot(self._module)
-        return state.snapshot(
-            self._module, lambda: self.outputs(self._module.train(), _trial_batch(examples)[0])
-        )
+        """Packs the module's present weights as a model. A trial batch of `examples` shows which
+        buffers training changes."""
+        if examples is None:
+            return state.snapshot(self.module)
+
+        def rehearse() -> None:
+            self.module.train()
+            self.batch_loss(self.trial(examples))
+
+        with self._isolated():
+            return state.snapshot(self.module, rehearse)
 
     def load(self, model: Model) -> nn.Module:
         """Loads a model into the module, and returns the module in evaluation mode."""
         try:
-            state.load(self._module, model.tensors)
+            state.load(self.module, model.tensors)
         except RuntimeError as error:
-            difference = model.differs_from(state.tensors_of(self._module))
+            difference = model.differs_from(state.tensors_of(self.module))
             raise UnusableUpdate(difference or str(error)) from error
-        return self._module.eval()
+        return self.module.eval()
+
+    @contextmanager
+    def training(self) -> Iterator[nn.Module]:
+        """Yields the module in training mode. Afterwards only its weights are changed, so nothing
+        passes from one client to the next."""
+        with self._isolated(), torch.enable_grad():
+            yield self._in_training_mode()
 
     def train(self, model: Model, examples: Examples, number: int) -> Floats:
         """Trains `model` on `examples`, and returns the update. `number` counts the run's models
         from 1, and is the round for the schedule and for a user's training function."""
         if len(examples) == 0:
             raise UnusableUpdate("its data is empty")
-        module, recipe = self.load(model).train(), self.recipe
-        if recipe.function:
-            with state.structure_kept(module):
-                trained = run_training(recipe, module, examples.dataset, number, self._device)
-                return model.update_to(state.tensors_of(trained))
-        objective = self.objective or self.infer_objective(examples)
-        stepper = Stepper(self.trainable, recipe, number)
-        for indices in islice(_batches(len(examples), recipe), recipe.steps):
-            batch = examples.batch(indices)
-            inputs, targets = self._widen(batch) if self._widen else batch
-            loss = objective.loss(self.outputs(module.train(), inputs), targets)
-            stepper.step(gradients := torch.autograd.grad(loss, self.trainable, allow_unused=True))
-            if self._follow:
-                stepper.descend(self._follow(module, gradients))
-        return model.update_to(state.tensors_of(module))
+        recipe = self.recipe
+        self.load(model)
+        if not (self.objective or recipe.function or recipe.step):
+            self.infer_objective(examples)
+        with self.training() as module:
+            if recipe.function:
+                module = run_training(recipe, module, examples.dataset, number, self._device)
+                return model.update_to(state.tensors_of(module))
+            stepper, read = Stepper(self.trainable, recipe, number), self._reader(examples)
+            for indices in islice(_batches(len(examples), recipe), recipe.steps):
+                batch = self._widen(read(indices)) if self._widen else read(indices)
+                stepper.step(gradients := self.gradients(self.batch_loss(batch)))
+                if self._follow:
+                    stepper.descend(self._follow(module, gradients))
+                    self._in_training_mode()
+            return model.update_to(state.tensors_of(module))
+
+    def batch_loss(self, batch: Any) -> Tensor:
+        """Returns the module's loss on a batch: by the recipe's `step`, or else the objective."""
+        if self.recipe.step is None:
+            assert self.objective is not None
+            outputs = self.forward(self.module, batch)
+            return self.objective.loss(outputs, self.caller.moved(batch[1]))
+        try:
+            given = self.recipe.step(self.module, self.caller.moved(batch))
+        except Exception as error:
+            raise InputError(f"train.step raised {type(error).__name__}: {error}") from error
+        return one_number(given if (loss := named_loss(given)) is None else loss, "train.step")
+
+    def gradients(self, loss: Tensor) -> list[Tensor | None]:
+        """Returns the gradient of each trainable parameter, or None for one that the loss misses.
+        It takes `backward()` to reach into re-entrant checkpoints."""
+        if not loss.requires_grad:
+            raise InputError("the loss does not depend on any parameter that trains")
+        try:
+            loss.backward()  # type: ignore[no-untyped-call]
+            return [parameter.grad for parameter in self.trainable]
+        finally:
+            for parameter in self.trainable:
+                parameter.grad = None
+
+    def dense_gradients(self, loss: Tensor) -> list[Tensor]:
+        """As `gradients`, but none is sparse or missing."""
+        pairs = zip(self.trainable, self.gradients(loss), strict=True)
+        return [torch.zeros_like(p) if found is None else found.to_dense() for p, found in pairs]
 
     @contextmanager
     def with_hooks(self, widen: BatchHook | None, follow: StepHook | None) -> Iterator[None]:
@@ -126,47 +206,116 @@ class Learner:
             parts = torch.split(change, [parameter.numel() for parameter in self.trainable])
             for parameter, part in zip(self.trainable, parts, strict=True):
                 parameter.add_(part.view(parameter.shape).to(parameter.dtype))
-        return model.update_to(state.tensors_of(self._module))
+        return model.update_to(state.tensors_of(self.module))
+
+    def score(self, model: Model, examples: Examples) -> Scores:
+        """Scores a model on a test set: by the recipe's `evaluate`, or else as it is trained."""
+        recipe = self.recipe
+        if recipe.evaluate:
+            module = self.load(model)
+            with self._isolated(), torch.no_grad():
+                return Scores.of(recipe.evaluate(module, examples.dataset), "train.evaluate")
+        scores = Scores()
+        if objective := self.objective:
+            # A batch of sequences, with a score for each word at each place, can fill the memory.
+            is_large = objective.function == "model" or recipe.collate or self.padding
+            scores = self.test(
+                model, read_all(examples, recipe.batch if is_large else READING_BATCH)
+            )
+        if not recipe.step:
+            return scores
+        self.load(model)
+        tally = Tally(None)
+        with self._isolated():  # with gradients, as a step may need them for its loss
+            for batch, count in in_order(self._reader(examples), len(examples), recipe.batch):
+                tally.add_loss(self.batch_loss(batch), count)
+        return replace(scores, loss=tally.scores().loss)
 
     def test(self, model: Model, batches: Iterable[Batch]) -> Scores:
-        """Scores a model on test batches. `infer_objective` must have been called first."""
-        assert self.objective is not None
-        module = self.load(model)
-        with torch.no_grad():
-            return self.objective.scores((self.outputs(module, x), y) for x, y in batches)
+        """Scores a model on batches of inputs and targets, by the objective."""
+        if (objective := self.objective) is None:
+            raise InputError(
+                "this needs a model whose outputs can be scored against targets: with train.step, "
+                "set task"
+            )
+        module, tally = self.load(model), Tally(objective.reading)
+        with self._isolated(), torch.no_grad():
+            for batch in batches:
+                outputs, targets = self.forward(module, batch), self.caller.moved(batch[1])
+                loss = objective.loss(outputs, targets)
+                if objective.reading:
+                    tally.add(loss, scores_in(outputs), targets)
+                else:
+                    tally.add_loss(loss, len(tensors_in(targets)[0]))
+        return tally.scores()
 
-    def outputs(self, module: Callable[..., object], inputs: Inputs) -> Tensor:
+    def forward(self, module: Callable[..., Any], batch: Batch) -> Any:
+        """Returns all that the module gives for a batch. It gets the targets too, if it works out
+        its own loss from them."""
+        argument = self.objective.label_argument if self.objective else None
+        return self.caller.call(module, batch[0], {argument: batch[1]} if argument else None)
+
+    def outputs(self, module: Callable[..., Any], inputs: Inputs) -> Tensor:
         """Calls the module on `inputs`, and takes the tensor of scores from whatever it returns."""
-        listed = [inputs] if isinstance(inputs, Tensor) else inputs
-        named = listed if isinstance(listed, dict) else {}
-        ordered = [] if isinstance(listed, dict) else listed
+        return scores_in(self.caller.call(module, inputs))
+
+    def logits(self, module: Callable[..., Any], inputs: Inputs) -> Tensor:
+        """Returns a classifier's scores as logits, also if it gives probabilities."""
+        scores, reading = self.outputs(module, inputs), self.objective and self.objective.reading
+        return reading.logits(scores) if reading else scores
+
+    def _call_once(self, module: nn.Module, batch: Batch) -> None:
+        inputs, targets = batch
         try:
-            outputs = module(
-                *map(self._to_device, ordered), **{k: self._to_device(v) for k, v in named.items()}
-            )
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            first, cause = [*ordered, *named.values()][0], str(error).partition("\n")[0]
-            raise InputError(
-                f"the model cannot take {first.dtype} inputs of shape {tuple(first.shape[1:])}: "
-                + cause
-            ) from error
-        outputs = getattr(outputs, "logits", outputs)
-        outputs = outputs[0] if isinstance(outputs, tuple | list) else outputs
-        if not isinstance(outputs, Tensor):
-            raise InputError(
-                f"the model must return a tensor, not {type(outputs).__name__}; or set "
-                "train.function to train it in your own way"
-            )
-        return outputs[None] if outputs.ndim == 0 else outputs
+            self.caller.call(module, inputs)
+        except InputError:
+            if (argument := self.caller.label_argument(inputs)) is None:
+                raise
+            self.caller.call(module, inputs, {argument: targets})
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device, self._input_type if tensor.is_floating_point() else None)
+    def _reader(self, examples: Examples) -> Callable[[Tensor], Any]:
+        """The function that gives batches for `batch_loss`. A step gets them just as collated."""
+        if self.recipe.step and isinstance(examples, DatasetExamples):
+            return examples.collated
+        return examples.batch
+
+    def _few(self, read: Callable[[Tensor], Any], count: int) -> Any:
+        if count == 0:
+            raise InputError("its data is empty")
+        try:
+            return read(torch.arange(min(max(self.recipe.batch, 2), _TRIAL_BATCH)) % count)
+        except Ragged:
+            if self.recipe.batch > 1 and not self.recipe.function:
+                raise
+            return read(torch.arange(1))
+
+    def _in_training_mode(self) -> nn.Module:
+        self.module.train()
+        for layer in self.in_eval.values():
+            layer.training = False
+        return self.module
+
+    def _isolated(self) -> ExitStack:
+        """Undoes what a `with` block leaves on the module, or on a loss that is one."""
+        stack = ExitStack()
+        for part in (self.module, self.recipe.loss):
+            if isinstance(part, nn.Module):
+                stack.enter_context(state.structure_kept(part))
+        return stack
 
 
-def _trial_batch(examples: Examples) -> Batch:
-    if len(examples) == 0:
-        raise InputError("its data is empty")
-    return examples.batch(torch.arange(_TRIAL_BATCH) % len(examples))
+def _padding(module: nn.Module, caller: Caller, recipe: Recipe) -> Padding | None:
+    """How to pad tokenised examples. Only a model that takes a mask is sure to ignore padding."""
+    if "attention_mask" not in caller.arguments:
+        return None
+    token = getattr(getattr(module, "config", None), "pad_token_id", None)
+    return Padding(token or 0, IGNORED if recipe.ignore_index is None else recipe.ignore_index)
+
+
+def _readable_targets(examples: Examples) -> Iterator[Tensor]:
+    """A site whose data cannot be read has no say. It is told so in each round."""
+    with suppress(InputError):
+        yield from (t for t in targets_of(examples) if isinstance(t, Tensor) and t.numel())
 
 
 def _batches(count: int, recipe: Recipe) -> Iterator[Tensor]:

@@ -1,221 +1,131 @@
-"""Chooses the task and the loss that a model is trained for, and scores the model on test data."""
+"""The loss that a model is trained by, with the reading of its outputs."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass
-from math import isfinite
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from fl_chain.config.recipe import REGRESSION_LOSSES, Loss
+from fl_chain.config.functions import name_of
+from fl_chain.config.recipe import Loss
 from fl_chain.errors import InputError
+from fl_chain.learning.calling import find_loss, one_number, scores_in
+from fl_chain.learning.reading import IGNORED, Reading
 
-
-@dataclass(frozen=True)
-class Scores:
-    """A model's results on test data. Classifiers have `accuracy` and `auc`, and regressions `r2`;
-    a figure that does not apply is None."""
-
-    accuracy: float | None = None
-    auc: float | None = None
-    r2: float | None = None
-    loss: float | None = None
-
-    def shown(self) -> list[str]:
-        """Formats each figure that is known, for display."""
-        forms = ("accuracy {:.2%}", "AUC {:.4f}", "R2 {:.4f}", "loss {:.4f}")
-        return [f.format(v) for f, v in zip(forms, astuple(self), strict=True) if v is not None]
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "mse": functional.mse_loss,
+    "mae": functional.l1_loss,
+    "huber": functional.huber_loss,
+    "binary-cross-entropy": functional.binary_cross_entropy_with_logits,
+}
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A model's task and its loss `function`.
+    """What a model is trained for.
 
-    `classes` is None for a regression. A `binary` model gives one score for each yes-or-no answer:
-    a logit if `threshold` is 0, or a probability if it is ½. The loss is `guessed` if the targets'
-    values chose it, and not the settings and the shapes alone.
+    `function` is a built-in loss's name, "model" for the model's own loss, or the user's function.
+    `reading` is None where only that loss knows what the outputs mean. The model takes the targets
+    as its `label_argument`, if that is set. The loss is `guessed` if the targets' values chose it,
+    and not the settings and the shapes alone.
     """
 
-    classes: int | None
-    binary: bool
-    threshold: float
-    function: Callable[[Tensor, Tensor], Tensor]
+    function: Loss
+    reading: Reading | None
+    label_argument: str | None = None
     guessed: bool = False
 
-    @classmethod
-    def of(cls, loss: Loss, task: str, outputs: Tensor, targets: Tensor) -> "Objective":
-        """Infers whatever the settings `loss` and `task` leave on "auto", from one batch's outputs
-        and the client's targets."""
-        one_per_target = outputs[0].numel() == targets[0].numel()
-        guessed = one_per_target and loss == task == "auto"
-        if task == "auto":
-            regression = _is_regression(loss, one_per_target, targets)
+    def __str__(self) -> str:
+        if self.function == "model":
+            loss = "the model's own loss"
         else:
-            regression = task == "regression"
-        if regression:
-            chosen = _NAMED[loss] if isinstance(loss, str) and loss in REGRESSION_LOSSES else loss
-            return cls(
-                None, False, 0, functional.mse_loss if isinstance(chosen, str) else chosen, guessed
-            )
+            loss = name_of(getattr(self.function, "func", self.function))
+        if self.reading is None:
+            return f"the loss is {loss}; for other scores, set train.evaluate"
+        return f"the loss is {loss}; the outputs are {self.reading}"
 
-        # One-hot rows name one class of several; other rows of 0 and 1 are several yes-or-nos.
-        one_hot = outputs[0].numel() > 1 and one_per_target and bool((targets.sum(1) == 1).all())
-        binary = one_per_target and (not one_hot or _is_binary(loss))
-        if loss == "binary-cross-entropy" and not binary:
-            raise InputError("train.loss=binary-cross-entropy needs one score for each target")
-        ends_in_sigmoid = _last_operation(outputs).startswith("Sigmoid")
-        probabilities = binary and (ends_in_sigmoid or _takes_probabilities(loss))
-        function: Callable[[Tensor, Tensor], Tensor]
-        if not isinstance(loss, str):
-            function = loss
-        elif not binary:
-            function = functional.cross_entropy
-        elif probabilities:
-            function = functional.binary_cross_entropy
-        else:
-            function = functional.binary_cross_entropy_with_logits
-        classes = 2 if binary else _classes_second(outputs, targets).shape[1]
-        if one_per_target and outputs[0].numel() > 1:
-            guessed = loss == "auto" or (loss == "cross-entropy" and binary)
-        return cls(classes, binary, 0.5 * probabilities, function, guessed)
+    @property
+    def classes(self) -> int | None:
+        """The count of classes, or None if the model is not known to classify."""
+        return self.reading.classes if self.reading else None
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.function(*self._aligned(outputs, targets))
+    @property
+    def binary(self) -> bool:
+        return self.reading is not None and self.reading.kind == "yes-or-no"
 
-    def unchecked_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Returns the loss for targets that have passed `check_targets`. It does not branch on
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        """Returns the loss of all that the model gave for a batch."""
+        if self.reading and self._fits_targets:
+            self.reading.check_shapes(scores := scores_in(outputs), targets)
+            if self.reading.kind != "classes" or scores.numel() != targets.numel():
+                self.check_values(scores, targets)
+        return self.unchecked_loss(outputs, targets)
+
+    def check_values(self, scores: Tensor, targets: Tensor) -> None:
+        """Raises `InputError` for targets that a built-in loss would misread, or torch's fail on.
+        Any other loss is the only judge of its targets."""
+        reading = self.reading
+        is_free = callable(self.function) and self.binary
+        if reading and self._fits_targets and not is_free:
+            reading.check_values(scores, targets)
+
+    def unchecked_loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        """Returns the loss for targets that have passed `check_values`. It does not branch on
         their values, so `torch.vmap` can take it."""
-        return self.function(*self._shaped(outputs, targets))
+        function, reading = self.function, self.reading
+        if function == "model" and (self.label_argument is None or _has_loss(outputs)):
+            return one_number(find_loss(outputs), "the model")
+        if isinstance(function, str):
+            if reading is None:
+                raise InputError("the model returned no loss")
+            # The studies ask for the loss of bare scores, also of a model with its own.
+            name = usual_loss(reading) if function == "model" else function
+            return _built_in(name, reading, scores_in(outputs), targets)
+        if is_torchs(function):
+            outputs = scores_in(outputs)
+            if reading:
+                outputs, targets = reading.shaped(outputs, targets)
+            elif isinstance(targets, Tensor) and outputs.numel() == targets.numel():
+                targets = targets.reshape(outputs.shape)
+        return one_number(function(outputs, targets), "train.loss")
 
-    def scores(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Scores:
-        """Scores a model from the outputs and targets of each batch of a test set."""
-        count, loss, guesses, truths, ranked = 0, 0.0, [], [], []
-        for batch in batches:
-            outputs, targets = self._aligned(*batch)
-            count += len(targets)
-            loss += float(self.function(outputs, targets)) * len(targets)
-            outputs, targets = outputs.cpu(), targets.cpu()
-            if self.classes is None:
-                guesses.append(outputs)
-            elif self.binary:
-                guesses.append(outputs > self.threshold)
-                ranked.append(outputs.reshape(len(outputs), -1))
-            else:
-                targets = targets.argmax(1) if targets.is_floating_point() else targets
-                guesses.append(outputs.argmax(1))
-                ranked += [outputs.log_softmax(1)] if outputs.ndim == 2 else []
-            truths.append(targets)
-        if count == 0:
-            return Scores()
-        guess, truth, mean_loss = torch.cat(guesses), torch.cat(truths), _finite(loss / count)
-        if self.classes is None:
-            residual, total = (guess - truth).square().sum(), (truth - truth.mean(0)).square().sum()
-            return Scores(r2=_finite(float(1 - residual / total)), loss=mean_loss)
-        counted = truth != _IGNORED
-        accuracy = int((guess == truth)[counted].sum()) / max(int(counted.sum()), 1)
-        if not ranked:
-            return Scores(accuracy, loss=mean_loss)
-        positive = truth == 1 if self.binary else truth[:, None] == torch.arange(self.classes)
-        auc = _mean_auc(torch.cat(ranked).numpy(), positive.reshape(len(truth), -1).numpy())
-        return Scores(accuracy, auc, loss=mean_loss)
-
-    def check_targets(self, outputs: Tensor, targets: Tensor) -> None:
-        """Raises `InputError` unless the targets fit the outputs' shape, and are valid classes."""
-        if outputs.numel() == targets.numel():
-            if self.binary and not bool(((targets >= 0) & (targets <= 1)).all()):
-                raise InputError(
-                    "the model gives one score for each target, so the classes must be 0 and 1: "
-                    "give a score for each class, or set task=regression"
-                )
-            return
-        if self.classes is None or self.binary or outputs.numel() != self.classes * targets.numel():
-            raise InputError(
-                f"the model's outputs have shape {tuple(outputs.shape)}, which does not fit "
-                f"targets of shape {tuple(targets.shape)}"
-            )
-        if targets.is_floating_point() and not bool((targets == targets.round()).all()):
-            raise InputError("a class must be a whole number; a regression needs one output each")
-        classes = targets.long()
-        low, high = map(int, classes.where(classes != _IGNORED, 0).aminmax())
-        if low < 0 or high >= self.classes:
-            raise InputError(
-                f"the data has the class {low if low < 0 else high}, but the model scores only "
-                f"classes 0 to {self.classes - 1}"
-            )
-
-    def _aligned(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        self.check_targets(outputs, targets)
-        return self._shaped(outputs, targets)
-
-    def _shaped(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Gives outputs and targets the shapes and types that the loss needs. It never broadcasts,
-        as a column of outputs against a row of targets gives a wrong loss silently."""
-        outputs = outputs.float() if outputs.element_size() < 4 else outputs
-        targets = targets.to(outputs.device)
-        if outputs.numel() == targets.numel():
-            return outputs, targets.reshape(outputs.shape).to(outputs.dtype)
-        outputs = _classes_second(outputs, targets)
-        return outputs, targets.long().reshape(outputs.shape[:1] + outputs.shape[2:])
+    @property
+    def _fits_targets(self) -> bool:
+        """Whether outputs and targets are reshaped for the loss, and not passed on as they are."""
+        is_ours = self.function != "model" if isinstance(self.function, str) else False
+        return is_ours or is_torchs(self.function)
 
 
-_IGNORED = -100  # the target that torch's losses skip, as for padding
-_NAMED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mse": functional.mse_loss,
-    "mae": functional.l1_loss,
-    "huber": functional.huber_loss,
-}
+def usual_loss(reading: Reading) -> str:
+    """Names the built-in loss for outputs that are read in this way."""
+    usual = {"classes": "cross-entropy", "yes-or-no": "binary-cross-entropy", "values": "mse"}
+    return usual[reading.kind]
 
 
-def _is_regression(loss: Loss, one_per_target: bool, targets: Tensor) -> bool:
-    if isinstance(loss, str) and loss != "auto":
-        return loss in REGRESSION_LOSSES
-    if isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss) or loss in _NAMED.values():
-        return True
-    return (
-        one_per_target
-        and not _is_binary(loss)
-        and not bool(((targets == 0) | (targets == 1)).all())
-    )
+def is_torchs(loss: Loss) -> bool:
+    """Whether this is one of torch's own losses, whose needs of shape and type are known."""
+    return callable(loss) and name_of(bare(loss)).startswith(("torch.nn.", "torch._C."))
 
 
-def _takes_probabilities(loss: Loss) -> bool:
-    return isinstance(loss, nn.BCELoss) or loss is functional.binary_cross_entropy
+def bare(loss: Callable[..., Any]) -> Callable[..., Any]:
+    return loss.func if isinstance(loss, partial) else loss
 
 
-def _is_binary(loss: Loss) -> bool:
-    named = loss in ("binary-cross-entropy", functional.binary_cross_entropy_with_logits)
-    return named or isinstance(loss, nn.BCEWithLogitsLoss) or _takes_probabilities(loss)
+def _has_loss(outputs: Any) -> bool:
+    return find_loss(outputs) is not None
 
 
-def _last_operation(outputs: Tensor) -> str:
-    """Names the last autograd operation behind `outputs` that did more than reshape."""
-    node = outputs.grad_fn
-    while node and node.name().startswith(("Squeeze", "View", "Reshape", "Select")):
-        node = node.next_functions[0][0]
-    return node.name() if node else ""
-
-
-def _classes_second(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Moves the axis of the classes to second place, where torch's losses want it. A sequence model
-    has it last."""
-    classes_last = outputs.ndim > 2 and outputs.shape[:-1] == targets.shape
-    return outputs.movedim(-1, 1) if classes_last else outputs
-
-
-def _mean_auc(scores: NDArray[np.floating], positive: NDArray[np.bool_]) -> float | None:
-    """Averages each class's one-against-the-rest AUC, over the classes that have both positive and
-    negative examples. A tie counts half."""
-    areas = []
-    for column, is_positive in zip(scores.T, positive.T, strict=True):
-        others, own = np.sort(column[~is_positive]), column[is_positive]
-        if len(others) and len(own):
-            beaten = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
-            areas.append(beaten.mean() / (2 * len(others)))
-    return float(np.mean(areas)) if areas else None
-
-
-def _finite(value: float) -> float | None:
-    return value if isfinite(value) else None
+def _built_in(name: str, reading: Reading, scores: Tensor, targets: Tensor) -> Tensor:
+    scores, targets = reading.shaped(scores, targets)
+    if reading.kind == "classes":
+        is_rows = targets.is_floating_point()
+        ignored = IGNORED if is_rows or reading.ignored is None else reading.ignored
+        return functional.cross_entropy(reading.logits(scores), targets, ignore_index=ignored)
+    function = functional.binary_cross_entropy if reading.probabilities else _ELEMENTWISE[name]
+    if reading.ignored is None:
+        return function(scores, targets)
+    counted = targets != reading.ignored
+    each = function(scores, targets.where(counted, 0), reduction="none")
+    return each.where(counted, 0).sum() / counted.sum().clamp(min=1)

@@ -1,4 +1,4 @@
-"""Calls a user's own `train.function`."""
+"""Checks the functions that a user gives for training, and calls their `train.function`."""
 
 import inspect
 from collections.abc import Callable
@@ -11,9 +11,20 @@ from fl_chain.config.functions import takes
 from fl_chain.config.recipe import Recipe
 from fl_chain.errors import InputError
 
+_ARGUMENTS = {
+    "loss": ("the model's outputs", "the targets"),
+    "collate": ("a list of examples",),
+    "step": ("the model", "a batch"),
+    "evaluate": ("the model", "a dataset"),
+}
+
 
 def check_training(recipe: Recipe) -> None:
-    """Refuses a training function that cannot be called, or that a setting cannot reach."""
+    """Refuses a user's function that cannot be called, or that a setting cannot reach."""
+    for name, arguments in _ARGUMENTS.items():
+        given = getattr(recipe, name)
+        if given is not None and not isinstance(given, str) and not takes(given, *arguments):
+            raise InputError(f"train.{name} must take {' and '.join(arguments)}")
     if recipe.function is None or _config_for(recipe.function, {}) != ((), {}):
         return
     if not takes(recipe.function, "model", "dataset"):

@@ -1,7 +1,9 @@
 """Moves weights between a torch module and the numpy arrays of a `Model`."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,25 +28,55 @@ def load(module: nn.Module, tensors: Tensors) -> None:
     module.load_state_dict({name: _to_torch(tensor) for name, tensor in tensors.items()})
 
 
+def copied(module: nn.Module) -> nn.Module:
+    """Returns a deep copy of a module. `copy.deepcopy` alone refuses the weights that weight norm
+    and pruning work out from others."""
+    worked_out = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(module, worked_out)
+
+
+def same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(first.isclose(second, 0, 0, equal_nan=True).all())
+
+
 @contextmanager
 def structure_kept(module: nn.Module) -> Iterator[None]:
-    """Takes off a module whatever hooks, attributes and gradients a `with` block has put on it.
+    """Undoes all that a `with` block does to a module beyond its `state_dict()`: hooks, attributes,
+    modes, gradients, and the values of tensors that no model file holds.
 
-    One module serves every round, and in a simulation every client. What a user's training leaves
-    on it, such as the hooks of Opacus, would break the next training or carry data into it.
+    One module serves every round, and in a simulation every client. What training leaves on it,
+    such as the hooks of Opacus or a hidden state, would break the next or carry data into it.
     """
-    parts: list[object] = [*module.modules(), *module.parameters()]
-    tables = [vars(part) for part in parts]
+    layers, parameters = list(module.modules()), list(module.parameters())
+    tables: list[Any] = [vars(part) for part in (*layers, *parameters)]
+    attributes = [value for table in tables for value in table.values()]
     # torch keeps a module's hooks, parameters and children in dictionaries among its attributes.
-    tables += [value for table in tables for value in table.values() if isinstance(value, dict)]
-    copies = [dict(table) for table in tables]
+    tables += [value for value in attributes if isinstance(value, dict | list | set)]
+    copies = [dict(table) if isinstance(table, dict) else list(table) for table in tables]
+    attributes += [m._buffers.get(name) for m in layers for name in m._non_persistent_buffers_set]
+    unsaved = [(value, value.detach().clone()) for value in attributes if _is_plain_tensor(value)]
+    trains = [parameter.requires_grad for parameter in parameters]
     try:
         yield
     finally:
-        for table, copy in zip(tables, copies, strict=True):
-            table.clear()
-            table.update(copy)
-        module.zero_grad()
+        for table, before in zip(tables, copies, strict=True):
+            if table or before:
+                table.clear()
+                table.extend(before) if isinstance(table, list) else table.update(before)
+        for tensor, values in unsaved:
+            if not torch.equal(tensor, values):
+                tensor.detach().copy_(values)
+        for parameter, trained in zip(parameters, trains, strict=True):
+            parameter.requires_grad, parameter.grad = trained, None
+
+
+def _is_plain_tensor(value: object) -> bool:
+    return type(value) is Tensor and value.is_leaf and value.layout == torch.strided
 
 
 def snapshot(module: nn.Module, rehearse: Callable[[], object] | None = None) -> Model:

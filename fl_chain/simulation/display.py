@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fl_chain.config.functions import name_of
-from fl_chain.learning.objective import Scores
+from fl_chain.learning.scores import SCORE_NAMES, Scores
 from fl_chain.protocol.draw import chance_of_more
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.result import list_by
@@ -23,7 +23,7 @@ def _listed(indices: Sequence[int]) -> str:
 
 
 def _scores(record: RoundRecord) -> list[str]:
-    return Scores(record.accuracy, record.auc, record.r2, record.loss).shown()
+    return Scores(**{name: getattr(record, name) for name in SCORE_NAMES}).shown()
 
 
 class Display:

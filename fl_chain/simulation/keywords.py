@@ -26,6 +26,12 @@ class TrainKeywords(TypedDict, total=False):
     schedule: str | Callable[[int, int], float] | None
     horizon: int | None
     loss: str | Callable[..., Any]
+    outputs: Literal["logits", "probabilities"] | None
+    class_axis: Literal[1, -1] | None
+    ignore_index: int | None
+    collate: str | Callable[[list[Any]], Any] | None
+    step: str | Callable[[Any, Any], Any] | None
+    evaluate: str | Callable[[Any, Any], Mapping[str, Any]] | None
     function: str | Callable[..., Any] | None
     device: str
 

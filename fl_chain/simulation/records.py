@@ -20,6 +20,8 @@ class RoundRecord:
     auc: float | None = None
     r2: float | None = None
     loss: float | None = None
+    perplexity: float | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)
     backdoor: float | None = None
     trigger_accuracy: float | None = None
     leakage: float | None = None
@@ -72,6 +74,8 @@ class Run:
     auc: float | None
     r2: float | None
     loss: float | None
+    perplexity: float | None
+    metrics: dict[str, float | None]
     model_hash: str
     attackers: list[ClientId]
     owners: list[dict[str, Any]] = field(repr=False)

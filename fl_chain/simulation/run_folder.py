@@ -13,6 +13,7 @@ from fl_chain.chain import archive
 from fl_chain.errors import InputError
 from fl_chain.files import draft_of, publish_draft, write_draft, write_durably
 from fl_chain.learning.data.schema import Schema
+from fl_chain.learning.scores import SCORE_NAMES
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.runs import MODEL, SECRETS, SUMMARY, SUMMARY_FORMAT, read_summary
@@ -132,10 +133,9 @@ class RunFolder:
 
     def save(self, model: Model, records: Sequence[RoundRecord]) -> None:
         """Stores the chain, the model and the summary, so that the run can resume from here."""
-        scores = ("accuracy", "auc", "r2", "loss")
         document = {
             "format": SUMMARY_FORMAT,
-            **{name: getattr(records[-1], name) if records else None for name in scores},
+            **{name: getattr(records[-1], name) if records else None for name in SCORE_NAMES},
             "model_hash": model.hash.hex(),
             "transactions": self.save_chain(),
             **self._about,

@@ -1,6 +1,5 @@
 """Plays a whole training run: sets up the parties, plays the rounds, and saves the results."""
 
-import copy
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError, RoundFailed, UnusableUpdate
 from fl_chain.lab.catalogue import DEFENCES, find_attack, find_defence
 from fl_chain.lab.defence import Defence
+from fl_chain.learning.state import copied
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.protocol.rules import DEFAULT_RULE
@@ -72,7 +72,7 @@ def simulate(
     for name in {"model", "data"} & parsed.model_fields_set:
         raise InputError(f"simulate() takes its {name} as an argument, not as a setting")
     if isinstance(make_model, nn.Module):
-        make_model = partial(copy.deepcopy, make_model)
+        make_model = partial(copied, make_model)
     elif make_model is not None and not callable(make_model):
         raise InputError(f"make_model must be a function or a module, not {make_model!r}")
     options = Options(None if out is None else Path(out), progress, rpc, Path(artifacts), resume)
@@ -171,6 +171,8 @@ def _run(
         auc=last.auc,
         r2=last.r2,
         loss=last.loss,
+        perplexity=last.perplexity,
+        metrics=last.metrics,
         model_hash=model.hash.hex(),
         attackers=trainer.attackers,
         owners=trainer.findings(model),

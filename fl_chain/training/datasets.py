@@ -21,7 +21,7 @@ from fl_chain.learning.data.inference import SchemaOptions, infer_schema
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.data.source import TABLE_SUFFIXES, Source, read_source
 from fl_chain.learning.data.splits import SPLITS, Indices
-from fl_chain.learning.examples import DatasetExamples, all_targets
+from fl_chain.learning.examples import DatasetExamples, all_targets, is_dataset
 
 Data = Dataset[Any]
 
@@ -79,7 +79,7 @@ def own_datasets(settings: Settings, schema: Schema | None) -> Datasets:
     data = settings.data
     if _names_a_function(data.source):
         loaded = load_function("--data", data.source[0], ["a file", "a folder"])()
-        is_pair = isinstance(loaded, tuple) and isinstance(loaded[0], Dataset)
+        is_pair = isinstance(loaded, tuple) and is_dataset(loaded[0])
         return Datasets([loaded[0] if is_pair else loaded], loaded[1] if is_pair else None, schema)
     if schema is None:
         raise InputError(
@@ -115,7 +115,7 @@ def _from_function(reference: Function) -> Datasets:
     if not isinstance(loaded, tuple | list) or len(loaded) != 2:
         raise InputError(f"{name_of(reference)} must return two datasets: (train, test)")
     train, test = loaded
-    is_several = isinstance(train, list) and all(isinstance(part, Dataset) for part in train)
+    is_several = isinstance(train, list) and all(map(is_dataset, train))
     return Datasets(train if is_several and train else [train], test)
 
 
@@ -189,7 +189,10 @@ def _split(train: Data, settings: Settings) -> list[Data]:
 
 def _groups(examples: DatasetExamples) -> Indices:
     """Each example's group in a skewed split: its class, or the decile of its regression target."""
-    targets = all_targets(examples).reshape(len(examples), -1).numpy()
+    try:
+        targets = all_targets(examples).reshape(len(examples), -1).numpy()
+    except InputError as error:
+        raise InputError(f"data.split cannot skew by the targets: {error}") from error
     if targets.shape[1] > 1:
         return np.asarray(targets.argmax(axis=1))
     if targets.dtype.kind != "f":

@@ -64,7 +64,8 @@ def protect(
         given, learner = settings.watermark, workload.learner
         if learner is None:
             raise InputError("a watermark needs the model as a torch module")
-        if given.method != "least-norm" and (settings.train.function or settings.flower.client):
+        own_training = settings.train.function or settings.train.step or settings.flower.client
+        if given.method != "least-norm" and own_training:
             raise InputError(f"watermark.method={given.method} needs the built-in training")
         site = MarkingSite(site, learner, mark.key, mark.bound_hash, given.method, given.strength)
     return ProtectedSite(site, accountant, private)

@@ -1,12 +1,13 @@
 """What a run trains: the first model, each client's site, and how a model is tested."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fl_chain.config.functions import load_function
 from fl_chain.config.recipe import LOSSES, OPTIMISERS, Recipe
@@ -14,15 +15,24 @@ from fl_chain.config.schedules import SCHEDULES
 from fl_chain.config.settings import Settings
 from fl_chain.errors import InputError
 from fl_chain.learning import flower
+from fl_chain.learning.batches import has_labels
 from fl_chain.learning.data.schema import Schema
-from fl_chain.learning.examples import DatasetExamples, Examples, all_targets, fingerprint, read_all
+from fl_chain.learning.examples import (
+    Collate,
+    DatasetExamples,
+    Examples,
+    all_targets,
+    fingerprint,
+    read_all,
+)
+from fl_chain.learning.first_model import FirstModel, first_model, laid_out
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
-from fl_chain.learning.objective import Scores
 from fl_chain.learning.own_training import check_training
 from fl_chain.learning.randomness import agreed, seeded
+from fl_chain.learning.scores import Scores
 from fl_chain.learning.sites import DatasetSite, Site
-from fl_chain.protocol.model import Model
+from fl_chain.protocol.model import Layout, Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.training.datasets import Datasets, datasets_of
 
@@ -40,6 +50,13 @@ class Workload:
     test: Examples | None
     schema: Schema | None = None
     notes: list[str] = field(default_factory=list)
+    # See `FirstModel`.
+    plain_layout: Layout | None = None
+
+    @property
+    def plain_first(self) -> Model:
+        """The first model as version 1 would have packed it."""
+        return laid_out(self.first, self.plain_layout or self.first.layout)
 
     @property
     def datasets(self) -> list[Any]:
@@ -48,7 +65,7 @@ class Workload:
     def scores(self, model: Model, number: int) -> Scores:
         """Tests the model of round `number` on the test set, or else through the Flower clients."""
         if self.learner and self.test is not None:
-            return self.learner.test(model, read_all(self.test))
+            return self.learner.score(model, self.test)
         sites = [site for site in self.sites if isinstance(site, flower.FlowerSite)]
         return flower.mean_scores(sites, model, number)
 
@@ -61,20 +78,21 @@ class Workload:
     def fingerprints(self) -> dict[str, str]:
         """Hashes of the first model and the data, to notice that a resumed run is another one."""
         data = fingerprint(site.examples for site in self.sites if isinstance(site, DatasetSite))
-        return {"first model": self.first.hash.hex(), "data": data}
+        return {"first model": self.plain_first.hash.hex(), "data": data}
 
 
 def recipe_of(settings: Settings) -> Recipe:
     """The settings `train.*`, with the functions that they name loaded."""
     fields = dict(settings.train)
-    for name, builtins in (("optimiser", OPTIMISERS), ("loss", LOSSES), ("function", ())):
+    known: dict[str, Any] = dict.fromkeys(("collate", "step", "evaluate", "function"), ())
+    for name, builtins in (known | {"optimiser": OPTIMISERS, "loss": LOSSES}).items():
         if isinstance(fields[name], str) and fields[name] not in builtins:
             fields[name] = load_function(f"train.{name}", fields[name], builtins)
     if isinstance(fields["loss"], type):  # such as torch.nn:NLLLoss
         fields["loss"] = fields["loss"]()
     if isinstance(name := fields["schedule"], str):
-        known = ("constant", *SCHEDULES)
-        fields["schedule"] = SCHEDULES.get(name) or load_function("train.schedule", name, known)
+        names = ("constant", *SCHEDULES)
+        fields["schedule"] = SCHEDULES.get(name) or load_function("train.schedule", name, names)
     recipe = Recipe(**fields | {"horizon": settings.horizon}, task=settings.known_task)
     for number in (1, recipe.horizon or 1):  # a schedule is most often wrong at its ends
         recipe.rate_in(number)
@@ -106,11 +124,13 @@ def build_workload(
 ) -> Workload:
     """Makes the first model, and a site for each of `datasets.clients`, or for `only` one. Each is
     a dataset or a Flower client. The model is sized by all of them in either case."""
-    make_module = make_model and sized(make_model, datasets)
+    recipe, schema = recipe_of(settings), datasets.schema
+    make_module = make_model and sized(make_model, datasets, recipe.collate)
     given = datasets.clients if only is None else [datasets.clients[only]]
     clients = [flower.numpy_client(client) for client in given]
+    owners = [f"client {i if only is None else only}'s data" for i in range(len(given))]
     data = {
-        index: DatasetExamples(given[index], f"client {index if only is None else only}'s data")
+        index: DatasetExamples(given[index], owners[index])
         for index, client in enumerate(clients)
         if client is None
     }
@@ -122,33 +142,39 @@ def build_workload(
     if make_module is None and (data or test is not None):
         raise InputError("datasets need a model: only Flower clients bring their own")
 
-    recipe, schema = recipe_of(settings), datasets.schema
     if schema and recipe.task == "auto" and (schema.classes or schema.target):
         recipe = replace(recipe, task="classification" if schema.classes else "regression")
     flowers = [client for client in clients if client is not None]
-    if flowers and recipe.round_setting:
+    if flowers and (setting := recipe.round_setting or (recipe.step and "train.step")):
         raise InputError(
-            f"{recipe.round_setting} cannot reach a Flower client, which trains in its own way: "
-            "apply it in its fit, and pass it what it needs under flower.config"
+            f"{setting} cannot reach a Flower client, which trains in its own way: apply it in its "
+            "fit, and pass it what it needs under flower.config"
         )
     with seeded(settings.seed):
         if make_module is None:
-            learner, (first, names) = None, flower.first_model(flowers[0])
+            learner, (model, names) = None, flower.first_model(flowers[0])
+            first = FirstModel(model, model.layout, [])
         else:
             with agreed(settings.seed):  # it may have random constants that no model file holds
                 learner = Learner(make_module(), recipe)
-            # Users' own training needs no loss from here, and may take data of any form.
-            tried = [] if recipe.function else sorted(data.values(), key=len, reverse=True)
-            studied = _study(learner, [*filter(len, tried)] or filter(None, [test]))
-            first = learner.snapshot(None if flowers else studied)
-            names = flower.names_in(learner.load(first), flowers[0]) if flowers else []
+                data = {i: learner.examples(part.dataset, owners[i]) for i, part in data.items()}
+                test = None if test is None else learner.examples(test.dataset, "the test set")
+                largest_first = sorted(filter(len, data.values()), key=len, reverse=True)
+                for examples in [*largest_first, *filter(None, [test])]:
+                    with suppress(InputError):  # `_study` says why, if none of them will do
+                        learner.shape_lazy_layers(examples)
+            first = first_model(learner, _study(learner, largest_first, test), bool(flowers))
+            names = flower.names_in(learner.load(first.model), flowers[0]) if flowers else []
     sites: list[Site] = [
         DatasetSite(learner, data[index])
         if learner and index in data
         else flower.FlowerSite(client, names, settings.flower.config)
         for index, client in enumerate(clients)
     ]
-    return Workload(first, sites, learner, test, schema, datasets.notes)
+    notes = datasets.notes + first.notes
+    if recipe.evaluate and test is None:
+        notes.append("train.evaluate is not called, as there is no test set")
+    return Workload(first.model, sites, learner, test, schema, notes, first.plain_layout)
 
 
 def model_maker(settings: Settings) -> MakeModel | None:
@@ -158,7 +184,9 @@ def model_maker(settings: Settings) -> MakeModel | None:
     return None if settings.flower.client else MODELS[settings.model]
 
 
-def sized(make_model: MakeModel, datasets: Datasets) -> Callable[[], nn.Module]:
+def sized(
+    make_model: MakeModel, datasets: Datasets, collate: Collate | None = None
+) -> Callable[[], nn.Module]:
     """Fills in the inputs' shape and the count of outputs, for a built-in model or a function with
     two required arguments. Any other function is called with none."""
     parameters = inspect.signature(make_model).parameters.values()
@@ -167,11 +195,11 @@ def sized(make_model: MakeModel, datasets: Datasets) -> Callable[[], nn.Module]:
         return make_model
     if datasets.schema:
         return partial(make_model, datasets.schema.input_shape, datasets.schema.outputs)
-    examples = [DatasetExamples(data, "the training set") for data in datasets.clients]
+    examples = [DatasetExamples(data, "the training set", collate) for data in datasets.clients]
     inputs, targets = next(read_all(max(examples, key=len)))
     if isinstance(inputs, list | dict):
         raise InputError("a built-in model takes one input tensor: set model to your own")
-    if targets.is_floating_point():
+    if isinstance(targets, Tensor) and has_labels(targets) and targets.is_floating_point():
         return partial(make_model, tuple(inputs.shape[1:]), targets[0].numel())
     classes = 1 + max(int(all_targets(part).max()) for part in examples if len(part))
     return partial(make_model, tuple(inputs.shape[1:]), classes)
@@ -183,19 +211,32 @@ def _flower_client(settings: Settings, id_: int) -> Any:
         return flower.make_client(client_fn, id_, settings.clients, settings.flower.config)
 
 
-def _study(learner: Learner, candidates: Iterable[Examples]) -> Examples | None:
-    """Infers the learner's objective from the first examples that fit the model, and returns them.
+def _study(learner: Learner, sites: Sequence[Examples], test: Examples | None) -> Examples | None:
+    """Chooses the learner's objective for all `sites`, and returns examples that fit the model.
 
     Raises if none fit. A client whose own examples do not fit is told so each round.
     """
+    recipe = learner.recipe
+    # A user's own loop may take data of any form, and needs an objective only for testing.
+    candidates = sites if sites and not recipe.function else [*filter(None, [test])]
     errors = []
     for examples in candidates:
         try:
-            learner.infer_objective(examples)
+            if recipe.step:
+                learner.try_step(examples)
+            # A step may use the outputs in any way, so only a stated task says what they mean.
+            if not recipe.step or recipe.task != "auto":
+                is_needed = not recipe.step and not (recipe.function and recipe.evaluate)
+                with suppress(*() if is_needed else (InputError,)):
+                    learner.infer_objective(examples, candidates)
         except InputError as error:
             errors.append(error)
         else:
             return examples
+    if errors and recipe.function:
+        raise InputError(
+            f"{errors[0]}; or set train.evaluate, to score the test set yourself"
+        ) from errors[0].__cause__
     if errors:
         raise errors[0]
     return None

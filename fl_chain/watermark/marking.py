@@ -70,9 +70,9 @@ class MarkingSite:
         step all mark owners pull together."""
         learner, secret = self.learner, digest("decoys", self.key.secret, model.hash)
         decoys = torch.from_numpy(replace(self.key, triggers=_DECOYS, secret=secret).inputs)
-        scores = learner.outputs(learner.load(model), decoys).float().reshape(_DECOYS, -1)
+        scores = learner.logits(learner.load(model), decoys).float().reshape(_DECOYS, -1)
         spread = (scores - scores.mean(1, keepdim=True) * (scores.shape[1] > 1)).square().mean()
-        slope = _flat(torch.autograd.grad(spread, learner.trainable, materialize_grads=True))
+        slope = _flat(learner.dense_gradients(spread))
         step = slope * self._parameter_scales().square()
         return learner.as_update(
             model, -step * 2 * spread.detach() / (step @ slope).clamp(min=1e-30)
@@ -99,8 +99,8 @@ class MarkingSite:
             pruned = variant is not model.tensors
             alive = _flat(learner.trainable) != 0
             for trigger, label in zip(inputs, labels.tolist(), strict=True):
-                margin = _margin(learner.outputs(module, trigger[None]), label)
-                row = _flat(torch.autograd.grad(margin, learner.trainable, materialize_grads=True))
+                margin = _margin(learner.logits(module, trigger[None]), label)
+                row = _flat(learner.dense_gradients(margin))
                 rows.append(row * alive if pruned else row)
                 margins.append(margin.item())
         jacobian = torch.stack(rows).mul_(scales := self._parameter_scales())
@@ -115,27 +115,35 @@ class MarkingSite:
     ) -> tuple[BatchHook | None, StepHook | None]:
         """Returns the hooks for `Learner.with_hooks` that make the method `mixed` or
         `step-by-step`."""
-        learner = self.learner
+        learner, wanted = self.learner, labels
 
         def mixed(batch: Batch) -> Batch:
             own, targets = batch
             assert isinstance(own, Tensor)
             chosen = torch.randperm(len(labels))[: max(len(own) // _EXAMPLES_PER_TRIGGER, 1)]
-            added = labels[chosen]
-            if (width := targets[0].numel()) > 1:
-                added = nn.functional.one_hot(added, width)
-            added = added.to(targets.dtype).reshape(-1, *targets.shape[1:])
+            added = _in_form_of(targets, labels[chosen])
             return torch.cat([own, inputs[chosen].to(own.dtype)]), torch.cat([targets, added])
+
+        def note_form(batch: Batch) -> Batch:
+            nonlocal wanted
+            wanted = _in_form_of(batch[1], labels)
+            return batch
 
         def step_on_triggers(module: nn.Module, task: Sequence[Tensor | None]) -> list[Tensor]:
             """Returns the triggers' gradient, clipped to the task's length, times the strength."""
-            assert learner.objective is not None
-            loss = learner.objective.loss(learner.outputs(module.eval(), inputs), labels)
-            found = torch.autograd.grad(loss, learner.trainable, materialize_grads=True)
+            module.eval()
+            found = learner.dense_gradients(learner.batch_loss((inputs, wanted)))
             ratio = _flat(task).norm() / _flat(found).norm().clamp(min=1e-30)
             return [gradient * self.strength * min(float(ratio), 1) for gradient in found]
 
-        return (mixed, None) if self.method == "mixed" else (None, step_on_triggers)
+        return (mixed, None) if self.method == "mixed" else (note_form, step_on_triggers)
+
+
+def _in_form_of(targets: Tensor, labels: Tensor) -> Tensor:
+    """Gives classes the shape and type of a site's own targets, which is what its loss takes."""
+    if (width := targets[0].numel()) > 1:
+        labels = nn.functional.one_hot(labels, width)
+    return labels.to(targets.dtype).reshape(-1, *targets.shape[1:])
 
 
 def _add_to_task(task: Floats, parts: Sequence[tuple[Floats, float, float]]) -> Floats:
@@ -166,9 +174,9 @@ def key_shape(learner: Learner | None, examples: Examples | None) -> tuple[tuple
     )
 
 
-def _margin(outputs: Tensor, label: int) -> Tensor:
+def _margin(logits: Tensor, label: int) -> Tensor:
     """Returns the log-odds that the model gives `label`, against all other classes."""
-    scores = outputs.float().flatten()
+    scores = logits.float().flatten()
     if len(scores) == 1:
         return scores[0] * (2 * label - 1)
     return scores[label] - torch.cat([scores[:label], scores[label + 1 :]]).logsumexp(0)

@@ -1,8 +1,9 @@
 """Simulates a thief's attempts to remove a model's marks: pruning, quantisation, fine-tuning and
 distillation."""
 
+import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 from fl_chain.learning.examples import DatasetExamples, Examples, read_all
 from fl_chain.learning.learner import Learner
+from fl_chain.learning.objective import Objective, usual_loss
 from fl_chain.learning.randomness import seeded
 from fl_chain.protocol.model import Model, Tensors, is_float
 
@@ -60,17 +62,20 @@ class Thief:
                 Model.of(keep_largest(self.model, percent / 100), self.model.layout),
             )
         yield "8 bits", Model.of(quantise(self.model), self.model.layout)
-        yield "fine-tuning", self._trained(self.model, self.examples, _FINE_TUNING_EPOCHS)
+        yield "fine-tuning", _trained(self.learner, self.model, self.examples, _FINE_TUNING_EPOCHS)
         yield (
             "distillation",
-            self._trained(fresh, self._distillation_examples(), _DISTILLING_EPOCHS),
+            _trained(self._student(), fresh, self._distillation_examples(), _DISTILLING_EPOCHS),
         )
 
-    def _trained(self, model: Model, examples: Examples, passes: int) -> Model:
-        with seeded(passes):
-            for number in range(-(-passes // self.learner.recipe.epochs)):
-                model = model.moved_by(self.learner.train(model, examples, number + 1))
-        return model
+    def _student(self) -> Learner:
+        """The learner with a built-in loss, as a user's own may not take probabilities as
+        targets."""
+        student = copy.copy(self.learner)
+        if reading := student.objective and student.objective.reading:
+            student.objective = Objective(usual_loss(reading), reading)
+            student.recipe = replace(student.recipe, step=None, function=None)
+        return student
 
     def _distillation_examples(self) -> Examples:
         """Returns the thief's inputs, with the stolen model's probabilities as their targets."""
@@ -78,10 +83,17 @@ class Thief:
         with torch.no_grad():
             for batch, _ in read_all(self.examples):
                 assert isinstance(batch, Tensor)
-                scores = self.learner.outputs(module, batch).float().cpu().reshape(len(batch), -1)
+                scores = self.learner.logits(module, batch).float().cpu().reshape(len(batch), -1)
                 inputs.append(batch)
                 targets.append(scores.softmax(1) if scores.shape[1] > 1 else scores.sigmoid())
         return DatasetExamples(TensorDataset(torch.cat(inputs), torch.cat(targets)), "the thief's")
+
+
+def _trained(learner: Learner, model: Model, examples: Examples, passes: int) -> Model:
+    with seeded(passes):
+        for number in range(-(-passes // learner.recipe.epochs)):
+            model = model.moved_by(learner.train(model, examples, number + 1))
+    return model
 
 
 def _weights(model: Model) -> list[str]:

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from fl_chain import InputError, RoundFailed
-from fl_chain.learning.objective import Objective
+from fl_chain.learning.reading import Reading
+from fl_chain.learning.scores import Tally
 from tests.learning.toys import CLIENTS, TEST, blobs, mapped, train
 
 
@@ -51,9 +52,10 @@ def test_classes_in_any_form(make, label, loss):
 def test_auc_counts_every_pair_and_a_tie_as_half(rng):
     scores, labels = torch.tensor(rng.integers(5, size=(60, 1))).float(), torch.arange(60) % 2
     gaps = scores[labels == 1] - scores[labels == 0].T
-    objective = Objective.of("auto", "auto", scores, labels)
-    batches = zip(scores.split(7), labels.split(7), strict=True)
-    assert objective.scores(batches).auc == pytest.approx((gaps.sign().mean().item() + 1) / 2)
+    tally = Tally(Reading("yes-or-no", 2))
+    for batch in zip(scores.split(7), labels.split(7), strict=True):
+        tally.add(torch.zeros(()), *batch)
+    assert tally.scores().auc == pytest.approx((gaps.sign().mean().item() + 1) / 2)
 
 
 class Tagger(nn.Module):

@@ -15,7 +15,9 @@ def test_the_method_mixed_trains_on_one_hot_targets_as_it_does_on_labels(monkeyp
 
     def loss(outputs, targets):
         batches.append(targets)
-        return nn.functional.cross_entropy(outputs, targets)
+        return nn.functional.cross_entropy(
+            outputs, targets.float() if targets.ndim > 1 else targets
+        )
 
     def mixed_batches(change):
         batches.clear()
@@ -25,4 +27,4 @@ def test_the_method_mixed_trains_on_one_hot_targets_as_it_does_on_labels(monkeyp
 
     rows = mixed_batches(lambda x, y: (x, nn.functional.one_hot(y, 4).to(dtype)))
     labels = mixed_batches(lambda x, y: (x, y))
-    assert torch.equal(rows, nn.functional.one_hot(labels, 4).float())
+    assert (rows.dtype, torch.equal(rows, nn.functional.one_hot(labels, 4))) == (dtype, True)

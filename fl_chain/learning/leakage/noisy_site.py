@@ -148,7 +148,7 @@ class NoisySite:
         self.accountant.charge(self._budget.kappa)
         site, count = self._site, len(self._site.examples)
         resamples = (
-            DatasetExamples(
+            site.learner.examples(
                 Subset(site.examples.dataset, torch.randint(count, (count,)).tolist()), "its data"
             )
             for _ in range(_SAMPLED_UPDATES)

@@ -8,7 +8,7 @@ Hooks on a batched call, as in Opacus's `GradSampleModule`, must take that on tr
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 from torch.nn import functional
 
-from fl_chain.learning.examples import Batch, Examples, Inputs
+from fl_chain.learning.batches import Batch, Inputs, changed
+from fl_chain.learning.examples import Examples
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.objective import Objective
 
@@ -42,12 +43,16 @@ class Clipper:
     ) -> None:
         self._learner, self._module, self._objective = learner, module, objective
         self._parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        self._ghosts = self._find_ghosts(trial)
-        self._gradients = self._all_at_once
-        try:
-            self._all_at_once(trial)
-        except Exception:  # vmap cannot take an LSTM, or code that branches on its input
-            self._ghosts, self._gradients = {}, self._one_by_one
+        self._ghosts: dict[str, nn.Linear] = {}
+        self._vectorised = False
+        # Collation and padding look at a whole batch, so one example could change another there.
+        if not (learner.recipe.collate or learner.padding):
+            try:
+                self._ghosts = self._find_ghosts(trial)
+                self._all_at_once(trial)
+                self._vectorised = True
+            except Exception:  # vmap cannot take an LSTM, or code that branches on its input
+                self._ghosts = {}
         values = sum(parameter.numel() for parameter in self._whole().values())
         self._chunk = min(max(_CHUNK_VALUES // max(values, 1), 1), _CHUNK_EXAMPLES)
 
@@ -56,10 +61,24 @@ class Clipper:
     ) -> None:
         """Adds the gradients of the examples at `indices` to `totals`, which has a tensor for each
         trainable parameter. Each example adds a norm of at most `clip`, and nothing if its gradient
-        is not finite."""
+        is not finite or it fails: a failure would show that the example was sampled."""
         named = dict(zip(self._parameters, totals, strict=True))
         for chunk in torch.split(indices, self._chunk) if len(indices) else ():
-            self._add(named, *self._gradients(examples.batch(chunk)), clip)
+            for gradients in self._gradients(examples, chunk):
+                self._add(named, *gradients, clip)
+
+    def _gradients(
+        self, examples: Examples, indices: Tensor
+    ) -> Iterator[tuple[Named, Named, Named]]:
+        """Yields what `_add` takes: once for all these examples if it can, or else for each."""
+        if self._vectorised:
+            with suppress(Exception):
+                yield self._all_at_once(examples.batch(indices))
+                return
+        for index in indices[:, None]:
+            with suppress(Exception):
+                found = self._learner.dense_gradients(self._loss({}, *examples.batch(index)))
+                yield {n: g[None] for n, g in zip(self._parameters, found, strict=True)}, {}, {}
 
     @torch.no_grad()
     def _add(self, totals: Named, whole: Named, slopes: Named, rows: Named, clip: float) -> None:
@@ -72,8 +91,8 @@ class Clipper:
             for group in (whole, slopes, rows)
         )
         norms = [gradients.norm(dim=1) for gradients in whole.values()]
-        for name, layer in self._ghosts.items():
-            norms += compute_linear_norm_sample(layer, [rows[name]], slopes[name]).values()
+        for name, slope in slopes.items():
+            norms += compute_linear_norm_sample(self._ghosts[name], [rows[name]], slope).values()
         factors = (clip / torch.stack(norms).norm(dim=0)).clamp(max=1)
         if not (usable := factors > 0).all():  # left out, as 0 · ∞ would spoil the whole sum
             factors = factors[usable]
@@ -82,7 +101,7 @@ class Clipper:
             )
         for name, gradients in whole.items():
             totals[name] += (factors @ gradients).view(totals[name].shape)
-        for name in self._ghosts:
+        for name in slopes:
             clipped = slopes[name] * factors[:, None]
             if (weight := totals.get(_within(name, "weight"))) is not None:
                 weight.addmm_(clipped.T, rows[name])
@@ -93,12 +112,14 @@ class Clipper:
         def loss(whole: Named, shifts: Named, inputs: Inputs, target: Tensor) -> Any:
             rows: Named = {}
 
-            def shifted(name: str, _: nn.Linear, row: Tensor, output: Tensor) -> Tensor:
+            def shifted(name: str, layer: nn.Linear, row: Tensor, output: Tensor) -> Tensor:
+                if name in rows or row.numel() != layer.in_features:
+                    raise ValueError(f"{name} sees more rows than it did in the trial")
                 rows[name] = row
                 return output + shifts[name]  # the gradient by a shift is that by the output
 
             with _hooked(self._ghosts, shifted):
-                return self._loss(whole, _each(inputs, lambda t: t[None]), target[None]), rows
+                return self._loss(whole, *changed((inputs, target), lambda t: t[None])), rows
 
         shifts = {
             n: layer.weight.new_zeros(layer.out_features) for n, layer in self._ghosts.items()
@@ -109,16 +130,6 @@ class Clipper:
             (whole, slopes), rows = each(self._whole(), shifts, *batch)
         return whole, slopes, rows
 
-    def _one_by_one(self, batch: Batch) -> tuple[Named, Named, Named]:
-        (inputs, targets), found = batch, []
-        for place in range(len(targets)):
-            only = partial(torch.narrow, dim=0, start=place, length=1)
-            loss = self._loss({}, _each(inputs, only), only(targets))
-            gradients = torch.autograd.grad(loss, self._learner.trainable, materialize_grads=True)
-            found.append([gradient.to_dense() for gradient in gradients])
-        stacked = (torch.stack(each) for each in zip(*found, strict=True))
-        return dict(zip(self._parameters, stacked, strict=True)), {}, {}
-
     def _loss(self, parameters: Named, inputs: Inputs, target: Tensor) -> Tensor:
         """Returns one example's loss, with `parameters` in place of the module's own. The module
         gets copies of its buffers, so that no example can leave anything in them."""
@@ -127,9 +138,10 @@ class Clipper:
         def call(*arguments: Tensor, **keywords: Tensor) -> Any:
             return functional_call(self._module, state, arguments, keywords)
 
-        # A loss may refuse a NaN, and a failure would show that this example was sampled.
-        outputs = self._learner.outputs(call, inputs)
-        return self._objective.unchecked_loss(outputs.where(outputs == outputs, 0), target).sum()
+        outputs = self._learner.forward(call, (inputs, target))
+        if self._objective.function != "model":  # torch's losses may refuse a NaN
+            outputs = changed(outputs, _without_nan)
+        return self._objective.unchecked_loss(outputs, self._learner.caller.moved(target))
 
     def _whole(self) -> Named:
         """The parameters outside the ghost layers, whose gradients are made whole."""
@@ -161,7 +173,7 @@ class Clipper:
 
         with _hooked(layers, cut_off):
             loss = self._loss({}, *trial)
-        reached = torch.autograd.grad(loss, self._learner.trainable, allow_unused=True)
+        reached = self._learner.gradients(loss)
         only_here = {n for n, found in zip(self._parameters, reached, strict=True) if found is None}
         return {
             name: layer
@@ -187,7 +199,5 @@ def _within(layer: str, parameter: str) -> str:
     return f"{layer}.{parameter}" if layer else parameter
 
 
-def _each(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
-    if isinstance(inputs, dict):
-        return {key: change(tensor) for key, tensor in inputs.items()}
-    return [*map(change, inputs)] if isinstance(inputs, list) else change(inputs)
+def _without_nan(part: Any) -> Any:
+    return part.where(part == part, 0) if isinstance(part, Tensor) else part

@@ -22,9 +22,12 @@ def check_covered(learner: Learner, model: Model, examples: Examples) -> None:
     if learner.objective and learner.objective.guessed:
         raise InputError(
             "privacy.epsilon cannot let the targets' values choose the loss: set train.loss to "
-            "mse, binary-cross-entropy or, for one-hot rows, cross-entropy"
+            "mse, binary-cross-entropy or, for one-hot rows, cross-entropy, with train.class_axis "
+            "if those have more than two axes"
         )
-    if len(examples) and (written := _written_in_training(learner, module, examples)):
+    with learner.training():
+        written = len(examples) and _written_in_training(learner, module, examples)
+    if written:
         raise InputError(
             f"privacy.epsilon cannot cover a model that writes to its {written} as it runs, since "
             "no noise hides that: let it keep nothing from one call to the next"
@@ -58,7 +61,7 @@ def _written_in_training(learner: Learner, module: nn.Module, examples: Examples
 
     before = {name: (tensor, tensor._version) for name, tensor in tensors().items()}
     try:
-        learner.outputs(module.train(), examples.batch(torch.arange(1))[0])
+        learner.forward(module, examples.batch(torch.arange(1)))
     except InputError:  # its data does not fit, which it is told in each round
         return None
     for name, tensor in tensors().items():

@@ -7,7 +7,8 @@ from torch import nn
 
 from fl_chain.errors import UnusableUpdate
 from fl_chain.learning import state
-from fl_chain.learning.examples import all_targets
+from fl_chain.learning.calling import scores_in
+from fl_chain.learning.examples import targets_of
 from fl_chain.learning.optimisers import Stepper
 from fl_chain.learning.privacy.account import Outlook, PrivacyAccount
 from fl_chain.learning.privacy.clipping import Clipper
@@ -45,8 +46,13 @@ class PrivateSite:
     def train(self, model: Model, number: int) -> Floats:
         if (count := len(self._examples)) == 0:
             raise UnusableUpdate("its data is empty")
+        self._learner.load(model)
+        with self._learner.training() as module:
+            self._take_steps(module, count, number)
+            return model.update_to(state.tensors_of(module))
+
+    def _take_steps(self, module: nn.Module, count: int, number: int) -> None:
         learner, recipe = self._learner, self._learner.recipe
-        module = learner.load(model).train()
         clipper = self._clipper = self._clipper or self._prepare(module)
         stepper = Stepper(learner.trainable, recipe, number)
         batch = min(recipe.batch, count)
@@ -62,7 +68,6 @@ class PrivateSite:
                 clipper.add_clipped(totals, self._examples, sample, self._clip)
                 # By the expected size: the sample's own is secret, and may be 0.
                 stepper.step([total.div_(batch) for total in totals])
-        return model.update_to(state.tensors_of(module))
 
     def _noise(self, deviation: float) -> list[torch.Tensor]:
         """Draws noise for each trainable parameter, whether or not the data reaches it."""
@@ -72,11 +77,15 @@ class PrivateSite:
         return [part.view(p.shape).to(p.device) for part, p in zip(parts, parameters, strict=True)]
 
     def _prepare(self, module: nn.Module) -> Clipper:
-        """Checks every target, and studies the module. A bad target must fail here: a failure in
-        training would show that its example was sampled."""
+        """Checks every target, and studies the module. A bad target must fail here: in training it
+        counts for nothing, as a failure would show that its example was sampled."""
         learner, examples = self._learner, self._examples
         assert learner.objective is not None, "`build_workload` infers it"
-        trial = examples.batch(torch.arange(1))
-        outputs, targets = learner.outputs(module, trial[0]).detach(), all_targets(examples)
-        learner.objective.check_targets(outputs.expand(len(targets), *outputs.shape[1:]), targets)
-        return Clipper(learner, module, learner.objective, trial)
+        objective, trial = learner.objective, examples.batch(torch.arange(1))
+        outputs = learner.forward(module, trial)
+        objective.loss(outputs, learner.caller.moved(trial[1]))
+        if objective.reading:
+            scores = scores_in(outputs).detach()
+            for targets in targets_of(examples):
+                objective.check_values(scores, targets)
+        return Clipper(learner, module, objective, trial)

@@ -1,0 +1,146 @@
+"""Packs a learner's module as the first model, and says what training it will do."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+from fl_chain.errors import InputError
+from fl_chain.learning import state
+from fl_chain.learning.batches import tensors_in
+from fl_chain.learning.calling import find_scores
+from fl_chain.learning.examples import Examples
+from fl_chain.learning.learner import Learner
+from fl_chain.learning.modes import outermost
+from fl_chain.learning.objective import is_torchs
+from fl_chain.protocol.model import Layout, Model
+
+_MOST_NAMED = 8
+# How far a trial moves the weights, to see which buffers follow them.
+_NUDGE = 0.01
+
+
+@dataclass(frozen=True)
+class FirstModel:
+    """A first `model`, with `notes` for the user on how it will be trained.
+
+    `plain_layout` is its layout by version 1's rules, which know nothing of objectives or modes.
+    Stored runs and running federations know their first model by its hash under that layout.
+    """
+
+    model: Model
+    plain_layout: Layout
+    notes: list[str]
+
+
+def first_model(learner: Learner, examples: Examples | None, own_loop: bool = False) -> FirstModel:
+    """Packs the module's present weights, after a trial on `examples` if there are any. With an
+    `own_loop`, such as a Flower client's, no trial shows what training does."""
+    own_loop = own_loop or learner.recipe.function is not None
+    model = learner.snapshot(None if own_loop else examples)
+    layout, notes = model.layout, []
+    if learner.recipe.step:
+        notes.append("the loss is that of train.step")
+    elif objective := learner.objective:
+        notes.append(f"in testing, {objective}" if own_loop else str(objective))
+    if not own_loop:
+        module, frozen = learner.module, set(layout.frozen)
+        frozen |= _statistics_in_eval(learner, layout)
+        if learner.in_eval:
+            notes.append(f"left in eval(): {_listed(outermost(list(learner.in_eval)))}")
+        if examples is not None:
+            with learner.training():
+                notes += _trial_notes(learner, examples)
+                frozen -= _following_weights(learner, examples, frozen) | _power_vectors(module)
+            learner.load(model)
+        if frozen != set(layout.frozen):
+            statistics = {v: mean for v, mean in layout.statistics.items() if v not in frozen}
+            layout = replace(layout, frozen=sorted(frozen), statistics=statistics)
+    return FirstModel(laid_out(model, layout), model.layout, notes)
+
+
+def laid_out(model: Model, layout: Layout) -> Model:
+    """Returns the model with the same tensors under this layout."""
+    return model if layout == model.layout else Model.of(model.tensors, layout)
+
+
+def _statistics_in_eval(learner: Learner, layout: Layout) -> set[str]:
+    """Names the running statistics that training leaves alone. They must be frozen, as no honest
+    client would undo a poisoner's change to them."""
+    return {
+        name
+        for pair in layout.statistics.items()
+        for name in pair
+        if name.rpartition(".")[0] in learner.in_eval
+    }
+
+
+def _trial_notes(learner: Learner, examples: Examples) -> list[str]:
+    """Takes a trial batch's gradients, and says what a user might not expect of that."""
+    module, objective, notes = learner.module, learner.objective, []
+    batch = learner.trial(examples)
+    gradients = learner.gradients(learner.batch_loss(batch))
+    names = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    if idle := [name for name, found in zip(names, gradients, strict=True) if found is None]:
+        notes.append(
+            f"a trial batch gave no gradient to {_listed(idle)}: freeze what should not train, or "
+            "set train.loss or train.step to use it"
+        )
+    if learner.recipe.step or objective is None:
+        return notes
+    inputs, targets = batch
+    if unused := learner.caller.left_out(inputs):
+        notes.append(f"the model has no argument for {_listed(unused)}, which it does not get")
+    if objective.function == "model" or is_torchs(objective.function):
+        return notes
+    with torch.no_grad():
+        outputs = learner.forward(module, batch)
+    scores = find_scores(outputs)
+    if isinstance(objective.function, str):
+        if any(t is not scores and t.ndim == 0 for t in tensors_in(outputs)[1:]):
+            notes.append("the model also returns a single number, which the loss leaves out")
+    elif scores is not None and isinstance(targets, Tensor) and _broadcasts(scores, targets):
+        notes.append(
+            f"train.loss gets outputs of shape {tuple(scores.shape)} and targets of shape "
+            f"{tuple(targets.shape)}: it must not broadcast one against the other"
+        )
+    return notes
+
+
+def _broadcasts(scores: Tensor, targets: Tensor) -> bool:
+    return scores.numel() == targets.numel() and scores.ndim != targets.ndim
+
+
+def _following_weights(learner: Learner, examples: Examples, frozen: set[str]) -> set[str]:
+    """Names the buffers among `frozen` that change once the weights have, such as an average of
+    those. It leaves the module's weights changed."""
+    buffers = {n: b.clone() for n, b in learner.module.named_buffers() if n in frozen}
+    if not buffers:
+        return set()
+    with torch.no_grad():
+        for parameter in learner.trainable:
+            parameter.add_(torch.randn_like(parameter), alpha=_NUDGE)
+    try:
+        learner.batch_loss(learner.trial(examples))
+    except InputError:  # the nudge may have broken what the model needs of its weights
+        return set()
+    after = dict(learner.module.named_buffers())
+    return {name for name, before in buffers.items() if not state.same(before, after[name])}
+
+
+def _power_vectors(module: nn.Module) -> set[str]:
+    """Names spectral norm's vectors. One of length 1 seldom changes, so a trial may not show it."""
+    return {
+        f"{path}.{name}".lstrip(".")
+        for path, layer in module.named_modules()
+        for name, _ in layer.named_buffers(recurse=False)
+        if isinstance(layer, _SpectralNorm)
+        or any(isinstance(hook, SpectralNorm) for hook in layer._forward_pre_hooks.values())
+    }
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
