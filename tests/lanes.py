@@ -31,6 +31,7 @@ SLOW = (
     "contracts/test_succession.py",
     "simulation/test_resume.py",
     "simulation/test_probe_command.py",
+    "lab/test_statistics_pull.py",
     "contracts/test_sealed_invariants.py",
 )
 

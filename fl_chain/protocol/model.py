@@ -156,22 +156,29 @@ class Model:
                 return f"its model's {name} has shape {tensor.shape}, but the federation's {shape}"
         return None
 
-    def moved_by(self, update: Floats) -> "Model":
-        """Returns the model after an update, with each value clipped to the range of its type."""
+    def moved_by(self, update: Floats, paced_by: Floats | None = None) -> "Model":
+        """Returns the model after an update. Each running statistic's move is bounded, and each
+        value is clipped to the range of its type. Where the update is not the clients' own
+        aggregate, `paced_by` is, since their next updates are scaled by it."""
         tensors = dict(self.tensors)
         for name, span in self._spans.items():
             old = tensors[name]
             values = self._unscaled(name, old) + update[span] / self._scales.get(name, 1.0)
-            if name in self.layout.statistics:
-                # A step that takes a deviation to zero or below has overshot.
-                values = np.where(values > 0, np.square(values), old.ravel().astype(np.float64))
+            if name in self._scales:
+                values = self._bounded(name, values)
             largest = _LARGEST_BFLOAT16 if is_bfloat16(old) else float(np.finfo(old.dtype).max)
             values = values.clip(-largest, largest, out=values)
             # To half precision by way of single, which every platform rounds alike.
             narrowed = values.astype(np.float32) if old.itemsize < 4 else values
             tensors[name] = narrowed.astype(old.dtype, copy=False).reshape(old.shape)
         tensors |= {name: tensors[first] for name, first in self.layout.ties.items()}
-        return self._pack(tensors, replace(self.layout, pace=self._pace_after(update)))
+        pace = self._pace_after(update if paced_by is None else paced_by)
+        return self._pack(tensors, replace(self.layout, pace=pace))
+
+    @cached_property
+    def weight_spans(self) -> dict[str, slice]:
+        """Maps each tensor in the vector, but the running statistics, to its slice of it."""
+        return {name: span for name, span in self._spans.items() if name not in self._scales}
 
     @classmethod
     def _pack(cls, tensors: Tensors, layout: Layout) -> "Model":
@@ -191,6 +198,16 @@ class Model:
         return spans
 
     @cached_property
+    def _widths(self) -> dict[str, Floats]:
+        """Returns the unit of each running statistic: about its channel's deviation."""
+        widths = {}
+        for variance, mean in self.layout.statistics.items():
+            deviations = self._unscaled(variance, self.tensors[variance])
+            typical = (deviations + np.median(deviations)) / 2
+            widths[variance] = widths[mean] = typical + _LEAST_DEVIATION
+        return widths
+
+    @cached_property
     def _scales(self) -> dict[str, Floats]:
         """Returns the factors that scale each running statistic into the vector.
 
@@ -198,17 +215,28 @@ class Model:
         last step. So they neither swamp the weights, nor can a poisoner move them unseen.
         """
         count = 2 * sum(self.tensors[name].size for name in self.layout.statistics)
-        scales = {}
-        for variance, mean in self.layout.statistics.items():
-            deviations = self._unscaled(variance, self.tensors[variance])
-            widths = (deviations + np.median(deviations)) / 2 + _LEAST_DEVIATION
-            scales[variance] = scales[mean] = self.layout.pace / sqrt(count) / widths
-        return scales
+        return {name: self.layout.pace / sqrt(count) / w for name, w in self._widths.items()}
+
+    def _bounded(self, name: str, wanted: Floats) -> Floats:
+        """Returns a running mean or variance, given the means or deviations that an update wants.
+
+        A deviation near zero blows its channel up, so it may at most halve. The other bounds grow
+        with the statistic, as one that settles never moves further than it has come.
+        """
+        old, width = self._unscaled(name, self.tensors[name]), self._widths[name]
+        # A first model, known by its pace, has statistics that say nothing of the data yet.
+        is_first = self.layout.pace == Layout.pace
+        if name not in self.layout.statistics:
+            reach = np.abs(old) + width / 2
+            return wanted if is_first else wanted.clip(old - reach, old + reach)
+        # Mirrored: if an overshoot were dropped or clipped, a poisoner would not need to aim.
+        wanted = np.where(wanted != 0, np.abs(wanted), old)
+        return np.square(wanted if is_first else wanted.clip(old / 2, 2 * np.maximum(old, width)))
 
     def _pace_after(self, update: Floats) -> float:
         """Returns the next `Layout.pace`: the length of the weights' part of `update`. A model
         without running statistics or without weights keeps its pace."""
-        parts = [update[span] for name, span in self._spans.items() if name not in self._scales]
+        parts = [update[span] for span in self.weight_spans.values()]
         if not self._scales or not parts:
             return self.layout.pace
         weights = np.concatenate(parts)

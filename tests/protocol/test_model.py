@@ -32,15 +32,53 @@ def test_no_step_takes_a_variance_to_zero_or_below(rng):
         assert np.isfinite(model.vector).all()
 
 
+def moved_to(model, means, deviations):
+    """The means and deviations after an update that asks for these."""
+    trained = model.tensors | {"mean": np.array(means), "variance": np.square(deviations)}
+    tensors = model.moved_by(model.update_to(trained)).tensors
+    return [*tensors["mean"], *np.sqrt(tensors["variance"])]
+
+
+def test_a_statistic_moves_freely_in_the_first_round_and_then_within_bounds():
+    first, far = Model.of(NORM, STATISTICS), ([-100.0, 100], [1e-3, 1e3])
+    assert moved_to(first, *far) == pytest.approx([-100, 100, 1e-3, 1e3])
+    later = first.moved_by(np.array([0, 0, 0, 0, 1.0, 0, 0]))
+    assert moved_to(later, *far) == pytest.approx([-2.25 / 2, 10 + 2.75 / 2, 1, 6], abs=0.01)
+
+
+def test_a_pull_that_overshoots_zero_does_not_lower_a_deviation():
+    model = Model.of(NORM, STATISTICS).moved_by(np.array([0, 0, 0, 0, 1.0, 0, 0]))
+    to_zero = model.update_to(model.tensors | {"variance": np.zeros(2)})
+    assert model.moved_by(2.1 * to_zero).tensors["variance"] == pytest.approx(1.21 * np.r_[4, 9])
+
+
+@pytest.mark.parametrize("kept", [0.9, 0.35])
+def test_statistics_in_raw_units_settle_as_fast_as_without_bounds(kept):
+    """`kept` is what a round leaves of the old statistics: that of one batch, and of ten."""
+    means, variances = np.array([2000, 37, 0, -1e5]), np.array([100, 0.25, 1e-4, 1e8])
+    tensors = {"mean": np.zeros(4), "variance": np.ones(4), "weight": np.zeros(1)}
+    model = Model.of(tensors, STATISTICS)
+    for _ in range(30):
+        tensors = {
+            "mean": kept * tensors["mean"] + (1 - kept) * means,
+            "variance": kept * tensors["variance"] + (1 - kept) * variances,
+            "weight": tensors["weight"] + 1,
+        }
+        model = model.moved_by(model.update_to(tensors))
+        for name, tensor in tensors.items():
+            assert model.tensors[name] == pytest.approx(tensor)
+
+
 @pytest.mark.parametrize("units", [1, 1e6])
 @pytest.mark.parametrize("rate", [1e-5, 10])
 def test_statistics_weigh_as_much_as_the_weights_whatever_the_units_and_the_rate(units, rate):
     start = NORM | {"variance": NORM["variance"] * units**2}
     model = Model.of(start, STATISTICS).moved_by(np.array([0, 0, 0, 0, rate, 0, 0]))
     deviations = np.sqrt(start["variance"])
-    trained = model.tensors | {"mean": start["mean"] + deviations, "variance": 4 * deviations**2}
+    moves = deviations / 4  # within the bound on a round's move
+    trained = model.tensors | {"mean": start["mean"] + moves, "variance": (deviations + moves) ** 2}
     update = model.update_to(trained)
-    assert np.linalg.norm(update) == pytest.approx(rate, rel=0.05)
+    assert np.linalg.norm(update) == pytest.approx(rate / 4, rel=0.05)
     for name, tensor in model.moved_by(update).tensors.items():
         assert tensor == pytest.approx(trained[name])
 
