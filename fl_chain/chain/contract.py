@@ -14,7 +14,7 @@ from fl_chain.chain.private_rule import private_judge
 from fl_chain.chain.roster import Membership, RosterContract
 from fl_chain.chain.round_log import RoundLog
 from fl_chain.chain.state import Phase, SealedStatus, Status
-from fl_chain.errors import ChainError, InputError
+from fl_chain.errors import ChainError, InputError, Refusal
 from fl_chain.protocol.ballot import Ballot
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
 from fl_chain.protocol.identity import Identity
@@ -175,13 +175,25 @@ class FederationContract(Deployed):
 
     def committers(self, status: Status) -> Seating | None:
         """The seating of the round that committed the model of `status`. None for a first model."""
-        for number in reversed(range(self._first_round, status.round + (not status.phase.running))):
-            round_ = self._call("getRound", number)
-            if round_["stage"] == Phase.COMMITTED:
-                is_same = round_["seating"] == status.seating_index
-                return status.seating if is_same else self._seating(round_["seating"])
-        *earlier, _ = self.lineage
-        return earlier[-1].committers(earlier[-1].status()) if earlier else None
+        if (found := self._last_commit(status)) is None:
+            return None
+        contract, _, round_ = found
+        is_same = contract is self and round_["seating"] == status.seating_index
+        return status.seating if is_same else contract._seating(round_["seating"])
+
+    def previous_model_hash(self, status: Status) -> bytes | None:
+        """The hash of the model that the model of `status` was made from, under these contracts or
+        earlier ones. None for a first model."""
+        if status.commits == 0:
+            return None
+        if found := self._last_commit(status):
+            contract, number, round_ = found
+            made = replace(status, round=number, opened_block=round_["openedBlock"])
+            log = contract.log(made, "RoundOpened", "ModelCommitted")
+            match [event.args["modelHash"] for event in log.events]:
+                case [bytes(previous), status.model_hash]:
+                    return previous
+        raise Refusal("the chain changed while its previous model was read")
 
     def log(self, status: Status, *events: str) -> RoundLog:
         """The named events, or all, of the round that `status` describes, up to its block."""
@@ -264,6 +276,15 @@ class FederationContract(Deployed):
     def _first_round(self) -> int:
         """A successor's first round is the one after its predecessor's last."""
         return self.lineage[-2].status().round + 1 if len(self.lineage) > 1 else 1
+
+    def _last_commit(self, status: Status) -> tuple["FederationContract", int, Struct] | None:
+        """The round that committed the model of `status`: its contract, its number and itself."""
+        for number in reversed(range(self._first_round, status.round + (not status.phase.running))):
+            round_ = self._call("getRound", number)
+            if round_["stage"] == Phase.COMMITTED:
+                return self, number, round_
+        *earlier, _ = self.lineage
+        return earlier[-1]._last_commit(earlier[-1].status()) if earlier else None
 
     def _seating(self, index: int, block: int | None = None) -> Seating:
         return replace(self.registry.seating(self.address, index, block), kind=self.kind)

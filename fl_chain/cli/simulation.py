@@ -35,7 +35,7 @@ def simulate(
     \b
     Settings: clients, invited, edges, colluding_edges, faulty_edges,
     hostile_clients, confirmations, rule, distances, private, ray, rounds, seed,
-    model, task,
+    model, task, server.momentum, server.rate,
     train.optimiser, train.rate, train.momentum, train.weight_decay,
     train.batch, train.epochs, train.steps, train.loss, train.function,
     train.device, data.source, data.split, data.label, data.test,

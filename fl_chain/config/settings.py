@@ -27,6 +27,7 @@ from fl_chain.config.validation import (
 from fl_chain.errors import InputError
 from fl_chain.protocol.parameters import Distances, Thresholds, invited_of
 from fl_chain.protocol.rules import DEFAULT_RULE, RULES
+from fl_chain.protocol.server_step import ServerStep
 
 FLOWER_IS_NOT_COVERED = (
     "privacy.epsilon cannot cover a Flower client, which keeps its data to itself: give the model "
@@ -94,8 +95,19 @@ class TrainSettings(Section):
 class ServerSettings(Section):
     """How the edges turn a round's aggregate into the model's step."""
 
-    momentum: Number = Field(default=0, ge=0, lt=1)
+    momentum: Number = Field(default=0.5, ge=0, lt=1)
     rate: Number = Field(default=1, gt=0)
+
+    @property
+    def step(self) -> ServerStep:
+        return ServerStep(float(self.momentum), float(self.rate))
+
+    def continuing(self, momentum: float = 0) -> Self:
+        """These settings for work that has begun, and has this `momentum` unless they set one.
+        Version 1 had none."""
+        if "momentum" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"momentum": momentum})
 
 
 class DataSettings(Section):

@@ -21,6 +21,7 @@ from fl_chain.files import write_durably
 from fl_chain.protocol import codec
 from fl_chain.protocol.identity import hash_words
 from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.server_step import PLAIN, ServerStep
 
 # A change of enrolment reaches the draws with the second model that is committed after it.
 _COMMITS_OF_GRACE = 2
@@ -30,7 +31,7 @@ _COMMITS_OF_GRACE = 2
 class _Approval:
     """The last round that a party approved. `terms` names all that was checked of it, and
     `enrolment` its clients. `enrolled_at` is the count of commits when those last were the file's.
-    `model` is the hash of the model that it trained on.
+    `model` is the hash of the model that it trained on, and `step` is how it moves that.
     """
 
     terms: bytes
@@ -39,6 +40,7 @@ class _Approval:
     auditors: tuple[Address, ...]
     edges: tuple[Address, ...]
     model: bytes
+    step: ServerStep = PLAIN
 
 
 class FileConsent:
@@ -82,8 +84,9 @@ class FileConsent:
         self._check_model(status)
 
         edges = tuple(edge.account for edge in status.seating.edges)
+        auditors = tuple(file.auditors)
         approval = _Approval(
-            terms, enrolment, enrolled_at, tuple(file.auditors), edges, status.model_hash
+            terms, enrolment, enrolled_at, auditors, edges, status.model_hash, file.server_step
         )
         write_durably(self._path, codec.dumps(approval))
         self._last = approval
@@ -91,6 +94,9 @@ class FileConsent:
 
     def is_auditor(self, account: Address) -> bool:
         return account in self._party.file.auditors
+
+    def server_step(self, status: Status) -> ServerStep:
+        return self._last.step if status.phase.running else self._party.file.server_step
 
     def _check_model(self, status: Status) -> None:
         """The owner could seat edges of its own for one round, and have them commit a trap.

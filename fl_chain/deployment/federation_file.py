@@ -20,6 +20,7 @@ from fl_chain.deployment.settings import DeploymentSettings, check_local, withou
 from fl_chain.errors import InputError
 from fl_chain.network.http_client import Endpoint
 from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Thresholds
+from fl_chain.protocol.server_step import ServerStep
 
 _OWN_TABLES = (
     "format",
@@ -93,6 +94,10 @@ class FederationFile:
         settings = self.settings()
         return settings.confirmations if "confirmations" in settings.model_fields_set else None
 
+    @cached_property
+    def server_step(self) -> ServerStep:
+        return self.settings().server.step
+
     @property
     def deadlines(self) -> Deadlines:
         return Deadlines(**dict(self.plan.deadlines))
@@ -141,4 +146,6 @@ class FederationFile:
                 f"{self.path} sets clients={settings.clients} and edges={settings.edges}, but "
                 f"lists {len(self.plan.client)} and {len(self.plan.edge)}"
             )
+        if self.plan.chain.contract:  # `deploy` writes the momentum out, which version 1 did not
+            return settings.model_copy(update={"server": settings.server.continuing()})
         return settings

@@ -34,6 +34,7 @@ from fl_chain.node.transport import PutModel
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address, ClientId
 from fl_chain.protocol.rules import RULES
+from fl_chain.protocol.server_step import PLAIN
 
 _CONTRACTS = ("Federation", "SealedFederation", "Roster", "Watermarks")
 _CHARTERED = ("colluding_edges", "faulty_edges", "rule", "distances", "viewing")
@@ -64,6 +65,7 @@ def prepare_deployment(owner: Party, document: Document, artifacts: Path) -> str
     counts = settings.thresholds
     pinned = {"format": FORMAT, "distances": settings.distances, "hostile_clients": counts.hostile}
     assign(document, pinned | {"colluding_edges": counts.colluding, "faulty_edges": counts.faulty})
+    assign(document, {"server.momentum": settings.server.momentum})
     owner.file = parse_document(path, document)
 
     rule = rule_contract(name_of(settings.rule), artifacts)
@@ -123,6 +125,12 @@ def amend(
     for difference in owner.differences():
         if difference.key in _CHARTERED:
             raise InputError(f"{difference.text}, and only `fl-chain owner upgrade` can change it")
+    # Its rounds do not record their settings, so edges could take different steps in one.
+    if owner.contract.kind.version == 1 and file.server_step != PLAIN:
+        raise InputError(
+            "contracts of version 1 take no server.momentum or server.rate: give it to "
+            "`fl-chain owner upgrade --set`"
+        )
     owner.check_finality()
 
     ids, next_id = enrolled_ids(roster)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator
@@ -12,6 +13,7 @@ from fl_chain.config.settings import Settings
 from fl_chain.config.validation import builtin
 from fl_chain.errors import InputError
 from fl_chain.protocol.parameters import Distances
+from fl_chain.protocol.server_step import PLAIN
 
 # The beginnings of keys. The counts of members and the rule are on the chain in their own right.
 _AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
@@ -37,7 +39,10 @@ class DeploymentSettings(Settings):
     def agreed(self) -> dict[str, Any]:
         """The training settings that the chain holds, so that all parties can check theirs."""
         flat = self.flat().items()
-        return {key: value for key, value in flat if key.startswith(_AGREED) and key not in _LOCAL}
+        agreed = {k: value for k, value in flat if k.startswith(_AGREED) and k not in _LOCAL}
+        # A plain step goes unsaid, as it did in version 1.
+        step = asdict(self.server.step).items() - asdict(PLAIN).items()
+        return agreed | {f"server.{name}": value for name, value in step}
 
 
 def check_local(layers: Sequence[Mapping[str, Any]]) -> None:

@@ -88,7 +88,10 @@ def run_all(
     if folder.exists() and not path.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} holds something else: choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    known = {key: metrics for key, metrics in _read(path) if _serves(metrics, key, curves)}
+    stored = list(_read(path))
+    if any("server" not in key.model_fields_set for key, _ in stored):  # version 1 began it
+        runs = [settings.continuing() for settings in runs]
+    known = {key.continuing(): metrics for key, metrics in stored if _serves(metrics, key, curves)}
     missing = list(dict.fromkeys(settings for settings in runs if settings not in known))
 
     with Progress(console=Console(stderr=True), transient=True) as bar:

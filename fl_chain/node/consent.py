@@ -1,10 +1,12 @@
 """What an edge asks its operator's settings before it works in a round."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from fl_chain.chain.state import Status
 from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.server_step import PLAIN, ServerStep
 
 
 class Consent(Protocol):
@@ -17,12 +19,22 @@ class Consent(Protocol):
     def is_auditor(self, account: Address) -> bool:
         """Whether an account is an auditor now. It must not ask the chain."""
 
+    def server_step(self, status: Status) -> ServerStep:
+        """The step of a running round, once that is approved; between rounds, of the next. It must
+        not ask the chain."""
 
+
+@dataclass
 class AnyTerms:
     """A simulation's consent: all its parties are one user, and there are no auditors."""
+
+    step: ServerStep = PLAIN
 
     def approve(self, status: Status) -> Sequence[Address]:
         return ()
 
     def is_auditor(self, account: Address) -> bool:
         return False
+
+    def server_step(self, status: Status) -> ServerStep:
+        return self.step

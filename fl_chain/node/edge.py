@@ -87,7 +87,7 @@ class Edge:
         if _oldest_needed(status) <= horizon:  # which saves asking the chain
             return
         if (confirmed := self.confirmed(status)) and _oldest_needed(confirmed) > horizon:
-            self.state.forget_before(_oldest_needed(confirmed), confirmed.model_hash)
+            self.state.forget_before(_oldest_needed(confirmed), self.state.needed_models(confirmed))
             if status.seating.kind.sealed:
                 needed = {self.contract.sealed_status(s).memory_hash for s in (status, confirmed)}
                 self.state.memories.forget_before(confirmed.round - KEPT_MODELS, needed)
@@ -100,8 +100,8 @@ class Edge:
         return self.state.sealing_keys.announce(status)
 
     def is_ready_for_a_round(self, status: Status) -> bool:
-        """Whether it holds what the next round starts from: the model, and any rule's memory."""
-        if self.state.stored_model(status.model_hash) is None:
+        """Whether it holds what the next round starts from: the models, and any rule's memory."""
+        if self.state.missing_models(status):
             return False
         is_sealed = status.seating.kind.sealed and self.state.index is not None
         return not is_sealed or self.sealed_judge.has_memory(status)
@@ -232,25 +232,25 @@ class Edge:
 
     def _vote(self, status: Status) -> bool:
         """Gathers its peers' shares of the sum, and votes for the model that they give."""
-        opening, model = self.state.opening, self.state.model
-        if self.state.index in status.voted or opening is None or model is None:
+        opening, start = self.state.opening, self.state.trajectory
+        if self.state.index in status.voted or opening is None or start is None:
             return False
         if opening.weights_hash != status.weights_hash:
             return False
         peers, thresholds = self.transport.among(status.seating), status.seating.thresholds
-        if (opened := opening.gather(peers, self._scheduler, thresholds, model)) is None:
+        if (opened := opening.gather(peers, self._scheduler, thresholds, start)) is None:
             return False
         self.state.store_model(opened.model)  # before the vote, so no committed model is ever lost
         self.contract.vote(self.identity, status, opened.model.hash)
         return True
 
     def _fetch_model(self, status: Status) -> bool:
-        """Gets the committed model from a peer, if this edge lacks it."""
-        if not any(status.model_hash) or self.state.stored_model(status.model_hash):
+        """Gets from a peer a model that this edge needs and lacks."""
+        if not any(status.model_hash) or not (missing := self.state.missing_models(status)):
             return False
         peers = [edge for edge in range(len(status.seating.edges)) if edge != self.state.index]
         transport = self.transport.among(status.seating)
-        self.state.store_model(fetch_model(transport, peers, status.model_hash))
+        self.state.store_model(fetch_model(transport, peers, missing[0]))
         return True
 
     def _recover_memory(self, status: Status) -> bool:

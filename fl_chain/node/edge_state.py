@@ -1,7 +1,7 @@
 """What an edge knows and holds. Its steps and its request handler share this across threads."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Status
@@ -18,6 +18,7 @@ from fl_chain.node.viewing_keys import ViewingKeys
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.server_step import Trajectory
 from fl_chain.sharing.blobs import Blob
 
 KEPT_MODELS = 4
@@ -26,8 +27,8 @@ KEPT_MODELS = 4
 class EdgeState:
     """The chain's `status` as last seen, what is in `storage`, and the work of the current round.
 
-    `model` (the one that the round trains on), `inbox`, `opening` and `auditors` belong to that
-    round, and go when the next begins. A round that `consent` refuses has none of them.
+    `trajectory` (with the model that the round trains on), `inbox`, `opening` and `auditors` belong
+    to that round, and go when the next begins. A round that `consent` refuses has none of them.
     `membership` is the owner's latest, which may not hold yet.
     """
 
@@ -47,9 +48,10 @@ class EdgeState:
         self.auditors: Sequence[Address] = ()
         self._objection = ""
         self.status = contract.status()
-        self.model: Model | None = None
+        self.trajectory: Trajectory | None = None
         self.inbox: Inbox | None = None
         self.opening: Opening | None = None
+        self._previous_hashes: dict[tuple[int, bytes], bytes | None] = {}
         self._lock = threading.RLock()
         self._read_membership()
 
@@ -59,7 +61,7 @@ class EdgeState:
         return self.status.seating.edge_of(self.identity.address)
 
     def refresh(self) -> Status:
-        """Reads the chain, and turns to a new round once it holds that round's model."""
+        """Reads the chain, and turns to a new round once it holds that round's models."""
         with self._lock:  # or an older status could overtake a newer
             self.status = status = self.contract.status()
             if status.latest_amendment != self._membership_as_of:
@@ -114,17 +116,37 @@ class EdgeState:
         models, name = self.storage.models, model_hash.hex()
         return next((models.get(key) for key in models.list_keys() if key[1] == name), None)
 
-    def forget_before(self, number: int, confirmed_model: bytes) -> None:
-        """Deletes earlier rounds' uploads and sealing keys, and all but the last few models. The
-        current model and the last confirmed one always stay."""
+    def previous_model(self, status: Status) -> Model | None:
+        """The model that the model of `status` was made from; None for a first model. Raises
+        `Refusal` if this edge lacks it. It fetches and keeps only its `needed_models`."""
+        if (model_hash := self._previous_hash(status)) is None:
+            return None
+        if (data := self.stored_model(model_hash)) is None:
+            raise Refusal(f"it lacks the previous model, {model_hash.hex()}")
+        return Model(bytes(data[:]))
+
+    def needed_models(self, status: Status) -> list[bytes]:
+        """The hashes of the models that a step starts from: the committed one, and under momentum
+        the one before it."""
+        if not self._consent.server_step(status).needs_previous(status.commits):
+            return [status.model_hash]
+        return [status.model_hash, *filter(None, [self._previous_hash(status)])]
+
+    def missing_models(self, status: Status) -> list[bytes]:
+        return [wanted for wanted in self.needed_models(status) if not self.stored_model(wanted)]
+
+    def forget_before(self, number: int, confirmed_models: Collection[bytes]) -> None:
+        """Deletes earlier rounds' uploads and sealing keys, and all but the last few models. Those
+        that are needed now, or as of the last confirmed block, always stay."""
         with self._lock:
             if self.inbox and self.inbox.invitation.round < number:
                 self._end_round()
             # The journal's write comes last: on a full disk, these deletions make room for it.
             delete_before(self.storage.uploads, number)
             self.sealing_keys.erase_before(number)
+            needed = {kept.hex() for kept in (*self.needed_models(self.status), *confirmed_models)}
             for key in self.storage.models.list_keys()[:-KEPT_MODELS]:
-                if key[1] not in (self.status.model_hash.hex(), confirmed_model.hex()):
+                if key[1] not in needed:
                     self.storage.models.delete(key)
             self.journal.forget_before(number)
 
@@ -132,14 +154,17 @@ class EdgeState:
         self._end_round()
         if (index := self.index) is not None and (data := self.stored_model(status.model_hash)):
             try:
-                self.auditors = self._consent.approve(status)
+                auditors, step = self._consent.approve(status), self._consent.server_step(status)
+                needs_previous = step.needs_previous(status.commits)
+                previous = self.previous_model(status) if needs_previous else None
             except Refusal as objection:
                 self._objection = f"this edge stays out of round {status.round}, as {objection}"
                 return
-            self.model = Model(bytes(data[:]))
+            self.auditors = auditors
+            self.trajectory = Trajectory(Model(bytes(data[:])), step, status.commits, previous)
             self.inbox = Inbox(
                 status.invitation,
-                self.model.dimension,
+                self.trajectory.model.dimension,
                 index,
                 self.identity,
                 self.sealing_keys.of_round(status.round),
@@ -148,8 +173,16 @@ class EdgeState:
             )
 
     def _end_round(self) -> None:
-        self.inbox = self.opening = self.model = None
+        self.inbox = self.opening = self.trajectory = None
         self.auditors, self._objection = (), ""
+
+    def _previous_hash(self, status: Status) -> bytes | None:
+        """Asks the chain once for each committed model."""
+        with self._lock:
+            if (key := (status.commits, status.model_hash)) not in self._previous_hashes:
+                recent = dict(list(self._previous_hashes.items())[-KEPT_MODELS:])
+                self._previous_hashes = recent | {key: self.contract.previous_model_hash(status)}
+            return self._previous_hashes[key]
 
     def _read_membership(self) -> None:
         roster, as_of = self.contract.registry, self.status.latest_amendment

@@ -8,6 +8,7 @@ import numpy as np
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Thresholds
+from fl_chain.protocol.server_step import Trajectory
 from fl_chain.protocol.weighing import Weights
 from fl_chain.sharing.blobs import Blob, words_at
 from fl_chain.sharing.field import Integers, lift
@@ -26,26 +27,26 @@ class OpenedSum:
 
     @property
     def update(self) -> Floats:
-        """The sum in the model's units."""
+        """The sum in the model's units, before the server's rate and momentum."""
         return _scaled(self.total, self.weights)
 
 
 def open_sum(
-    shares: Mapping[int, Blob], thresholds: Thresholds, weights: Weights, model: Model
+    shares: Mapping[int, Blob], thresholds: Thresholds, weights: Weights, start: Trajectory
 ) -> OpenedSum | None:
-    """Applies the sum to `model`; None until t + 1 + e of the edges' `shares` agree on it."""
+    """Steps from `start` by the sum; None until t + 1 + e of the edges' `shares` agree on it."""
     if len(shares) <= thresholds.colluding + thresholds.faulty:
         return None
-    total = np.empty(model.dimension, np.int64)
+    total = np.empty(start.model.dimension, np.int64)
     # A piece on which enough edges agree is right, even if others agree on the next.
-    for start in range(0, model.dimension, _WORDS_AT_ONCE):
-        span = slice(start, start + _WORDS_AT_ONCE)
+    for first in range(0, len(total), _WORDS_AT_ONCE):
+        span = slice(first, first + _WORDS_AT_ONCE)
         pieces = {edge: words_at(share, span) for edge, share in shares.items()}
         agreed = find_agreement(pieces, thresholds.colluding, thresholds.faulty)
         if agreed is None:
             return None
         total[span] = lift(interpolate({k: pieces[k] for k in agreed[: thresholds.colluding + 1]}))
-    return OpenedSum(weights, total, model.moved_by(_scaled(total, weights)))
+    return OpenedSum(weights, total, start.after(_scaled(total, weights)).model)
 
 
 def _scaled(total: Integers, weights: Weights) -> Floats:

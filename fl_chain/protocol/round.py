@@ -18,12 +18,12 @@ from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.measurements import Measurements
 from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.messages import write_words
-from fl_chain.protocol.model import Model
 from fl_chain.protocol.opening import OpenedSum, open_sum
 from fl_chain.protocol.parameters import Seat
 from fl_chain.protocol.reconstruction import agreements
 from fl_chain.protocol.sealing import Record, attested_cohort, hash_records, hash_seal
 from fl_chain.protocol.seeds import Seeds
+from fl_chain.protocol.server_step import Trajectory
 from fl_chain.protocol.shares import measure, share_of_sum
 from fl_chain.protocol.upload import Invitation, deal_update, receive
 from fl_chain.protocol.viewing import ViewingKey
@@ -52,13 +52,13 @@ class Transcript:
 
 def play_round(
     invitation: Invitation,
-    model: Model,
+    start: Trajectory,
     clients: Mapping[Seat, Contribution],
     edges: Sequence[SealingKey],
     rule: Judge,
     memory: Memory | None = None,
 ) -> Transcript:
-    """Plays one round on `model`. A seat that `clients` lacks is absent. `edges` are their keys
+    """Plays one round from `start`. A seat that `clients` lacks is absent. `edges` are their keys
     for this round, and `memory` is a sealed rule's. Raises `RoundFailed` where the contract would
     abort."""
     seating, thresholds = invitation.seating, invitation.seating.thresholds
@@ -72,7 +72,7 @@ def play_round(
 
     # 2. The uploads reach every edge, which verifies them and unboxes the seeds that it may hold.
     inboxes = [
-        {u.seat: receive(invitation, u, model.dimension, edge, key) for u in uploads}
+        {u.seat: receive(invitation, u, start.model.dimension, edge, key) for u in uploads}
         for edge, key in enumerate(edges)
     ]
 
@@ -104,6 +104,6 @@ def play_round(
     # 6. The edges open the one weighted sum, and vote for the model that it gives.
     in_cohort = [weights.integers[seat] for seat in cohort]
     shares = {edge: write_words(share_of_sum(edge, held[edge], in_cohort)) for edge in held}
-    if (opened := open_sum(shares, thresholds, weights, model)) is None:
+    if (opened := open_sum(shares, thresholds, weights, start)) is None:
         raise RoundFailed("too few edges' shares of the sum agree")
     return Transcript(cohort, posts, measurements, weighing, opened)

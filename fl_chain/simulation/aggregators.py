@@ -12,6 +12,7 @@ from fl_chain.protocol.draw import draw
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
+from fl_chain.protocol.server_step import Trajectory
 from fl_chain.simulation.federation import LocalFederation
 from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.result import list_by
@@ -36,9 +37,9 @@ class Aggregator(Protocol):
 class PrivateAggregator:
     """Plays each round through the whole protocol, on a `LocalFederation`."""
 
-    def __init__(self, federation: LocalFederation, model: Model) -> None:
+    def __init__(self, federation: LocalFederation, start: Trajectory) -> None:
         self._federation = federation
-        federation.publish(model)
+        federation.publish(start.model, start.previous)
         self._status = federation.contract.status()
 
     def invited(self) -> list[ClientId]:
@@ -57,14 +58,15 @@ class PrivateAggregator:
 
 
 class PlaintextAggregator:
-    """Applies a rule to the updates themselves, with no shares and no chain. `played` counts the
-    rounds that a resumed run has behind it."""
+    """Applies a rule to the updates themselves, with no shares and no chain."""
 
-    def __init__(
-        self, defence: Defence, model: Model, played: int, settings: SimulationSettings
-    ) -> None:
-        self._defence, self._model, self._round = defence, model, played
+    def __init__(self, defence: Defence, start: Trajectory, settings: SimulationSettings) -> None:
+        self._defence, self._trajectory, self._round = defence, start, start.commits
         self._counts = settings.clients, settings.thresholds.clients
+
+    @property
+    def _model(self) -> Model:
+        return self._trajectory.model
 
     def invited(self) -> list[ClientId]:
         return list(map(ClientId, draw(*self._counts, self._model.hash, self._round + 1)))
@@ -97,7 +99,7 @@ class PlaintextAggregator:
         if aggregate.update.shape != (self._model.dimension,):
             wanted, given = self._model.dimension, aggregate.update.shape
             raise InputError(f"the rule must give {wanted} values, not shape {given}")
-        self._model = self._model.moved_by(aggregate.update)
+        self._trajectory = self._trajectory.after(aggregate.update)
 
         clients, fractions = list(sent), np.zeros(len(updates))
         if aggregate.weight_fractions is not None:

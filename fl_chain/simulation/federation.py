@@ -23,6 +23,7 @@ from fl_chain.chain.round_log import RoundLog, UnsealedLog
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import InputError, Refusal, RoundFailed, UnusableUpdate
 from fl_chain.node.client import Client
+from fl_chain.node.consent import AnyTerms
 from fl_chain.node.edge import Edge
 from fl_chain.node.scheduler import TURNS
 from fl_chain.node.transport import MemoryTransport
@@ -38,6 +39,7 @@ from fl_chain.protocol.parameters import (
     invited_of,
 )
 from fl_chain.protocol.rules import DEFAULT_RULE
+from fl_chain.protocol.server_step import PLAIN, ServerStep
 from fl_chain.simulation.arguments import as_sizes, as_vectors, private_rule
 from fl_chain.simulation.result import RoundResult, RoundTrace, summarise
 from fl_chain.simulation.sealed_secrets import SealedSecrets
@@ -92,6 +94,7 @@ class LocalFederation:
         artifacts: str | Path = SHIPPED,
         restored: Restored | None = None,
         secrets: Path | None = None,
+        server_step: ServerStep = PLAIN,
     ) -> None:
         self.thresholds = Thresholds.of(
             invited_of(clients, invited), edges, colluding_edges, faulty_edges, hostile_clients
@@ -104,7 +107,7 @@ class LocalFederation:
             raise InputError(f"distances must be public or sealed, not {distances!r}")
         self._sealed = distances == "sealed"
         self._secrets = SealedSecrets(secrets) if self._sealed and secrets else None
-        self._confirmations = confirmations
+        self._confirmations, self._consent = confirmations, AnyTerms(server_step)
         self._sizes = as_sizes(sizes, clients)
         self._artifacts = Path(artifacts)
         self._rule = private_rule(rule, self._artifacts)
@@ -167,13 +170,15 @@ class LocalFederation:
         counts = len(self.clients), self.thresholds.clients
         return list(map(ClientId, draw(*counts, status.model_hash, status.round + 1)))
 
-    def publish(self, model: Model) -> None:
-        """Has the owner commit the first model, if none is committed, and hands it to the edges."""
+    def publish(self, model: Model, previous: Model | None = None) -> None:
+        """Has the owner commit the first model, if none is committed, and hands it to the edges.
+        Those of a resumed run also get the `previous` one."""
         if not any(self.contract.status().model_hash):
             self.contract.publish_model(self.owner, model)
         self._dimension = model.dimension
         for edge in self.edges:
-            edge.state.store_model(model)
+            for held in filter(None, (previous, model)):
+                edge.state.store_model(held)
 
     def submit(self, updates: Mapping[ClientId, NDArray[Any] | UnusableUpdate]) -> None:
         """Opens a round, and uploads each client's update of the model that it has fetched. A
@@ -260,7 +265,8 @@ class LocalFederation:
         for payer in edges:
             development.fund(self.node, payer.address)
         self.edges: list[Edge] = [
-            Edge(key, contract, self._link(key), confirmations=self._confirmations) for key in edges
+            Edge(key, contract, self._link(key), None, self._confirmations, consent=self._consent)
+            for key in edges
         ]
         if contract.kind.sealed:
             _ = contract.private_judge  # refuses a rule that cannot run at the edges

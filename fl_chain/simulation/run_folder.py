@@ -15,22 +15,25 @@ from fl_chain.files import draft_of, publish_draft, write_draft, write_durably
 from fl_chain.learning.data.schema import Schema
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
+from fl_chain.protocol.server_step import ServerStep
 from fl_chain.runs import MODEL, SECRETS, SUMMARY, SUMMARY_FORMAT, read_summary
 from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.settings import SimulationSettings
 
 _KEYS, _KEYS_FORMAT = f"{SECRETS}/keys.json", 1
-_SCHEMA, _LOCK = "schema.json", ".lock"
+_SCHEMA, _LOCK, _PREVIOUS = "schema.json", ".lock", "previous.safetensors"
 # None of these changes what a round computes.
 _FREE_TO_CHANGE = {"rounds", "train.device", "ray"}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A run as of its last committed round. `transactions` counts those on its chain."""
+    """A run as of its last committed round. `transactions` counts those on its chain, and
+    `previous` is the model before, if the next step needs that."""
 
     model: Model
+    previous: Model | None
     records: list[RoundRecord]
     transactions: int
 
@@ -84,19 +87,14 @@ class RunFolder:
         if (summary := read_summary(self.path)) is None:
             return None
         self._check_same_run(summary)
-        path = self.path / MODEL
-        for candidate in (path, draft_of(path)):  # a kill may have come between two renames
-            model = Model(candidate.read_bytes() if candidate.exists() else b"")
-            if model.hash.hex() == summary["model_hash"]:
-                break
-        else:
-            raise InputError(f"{path} is not the model that the run committed last")
-        if candidate != path:
-            publish_draft(path)
+        records, previous = list(map(RoundRecord.load, summary["rounds"])), None
+        model = self._model(MODEL, summary["model_hash"], "last")
+        if ServerStep(self._about["settings"]["server.momentum"]).needs_previous(len(records)):
+            previous = self._model(_PREVIOUS, records[-2].model_hash, "before its last")
         if summary["transactions"]:
             archive.cut_chain(self.path, summary["transactions"])
         self._transactions = summary["transactions"]
-        return Checkpoint(model, list(map(RoundRecord.load, summary["rounds"])), self._transactions)
+        return Checkpoint(model, previous, records, self._transactions)
 
     def parties(self) -> Parties:
         """Loads the keys of an earlier run's parties."""
@@ -130,8 +128,11 @@ class RunFolder:
         """Stores the chain's new transactions, and returns the count of all that are stored."""
         return self._archive.update() if self._archive else 0
 
-    def save(self, model: Model, records: Sequence[RoundRecord]) -> None:
-        """Stores the chain, the model and the summary, so that the run can resume from here."""
+    def save(
+        self, model: Model, records: Sequence[RoundRecord], previous: Model | None = None
+    ) -> None:
+        """Stores the chain, the model, any `previous` one and the summary, so that the run can
+        resume from here."""
         scores = ("accuracy", "auc", "r2", "loss")
         document = {
             "format": SUMMARY_FORMAT,
@@ -141,13 +142,27 @@ class RunFolder:
             **self._about,
             "rounds": [asdict(record) for record in records],
         }
-        write_draft(self.path / MODEL, model.data)
+        models = {MODEL: model} | ({_PREVIOUS: previous} if previous else {})
+        for name, stored in models.items():
+            write_draft(self.path / name, stored.data)
         write_durably(self.path / SUMMARY, (json.dumps(document, indent=2) + "\n").encode())
-        publish_draft(self.path / MODEL)
+        for name in models:
+            publish_draft(self.path / name)
+
+    def _model(self, name: str, model_hash: str, when: str) -> Model:
+        """Loads the model that the summary names from its file, or from that file's draft."""
+        path = self.path / name
+        for candidate in (path, draft_of(path)):  # a kill may have come between two renames
+            model = Model(candidate.read_bytes() if candidate.exists() else b"")
+            if model.hash.hex() == model_hash:
+                if candidate != path:
+                    publish_draft(path)
+                return model
+        raise InputError(f"{path} is not the model that the run committed {when}")
 
     def _check_same_run(self, summary: Mapping[str, Any]) -> None:
         """Refuses to resume a run that had other settings, other data or another first model."""
-        new, defaults = self._about["settings"], SimulationSettings().flat()
+        new, defaults = self._about["settings"], SimulationSettings().continuing().flat()
         # An earlier release stored none of the settings that came after it.
         old = {key: defaults.get(key) for key in new} | summary["settings"]
         free = set(_FREE_TO_CHANGE)

@@ -1,6 +1,6 @@
 """A simulation's settings: the shared ones, and those that need all parties on one machine."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -29,6 +29,10 @@ class SimulationSettings(Settings):
     ray: str | None = None
     attack: AttackSettings = AttackSettings()
     watermark: SimulatedWatermarkSettings = SimulatedWatermarkSettings()
+
+    def continuing(self, momentum: float = 0) -> Self:
+        """These settings for a stored run, which keeps its `momentum` unless they set one."""
+        return self.model_copy(update={"server": self.server.continuing(momentum)})
 
     def _check_together(self) -> None:
         given = self.attack.model_fields_set

@@ -20,7 +20,8 @@ from fl_chain.lab.defence import Defence
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.protocol.rules import DEFAULT_RULE
-from fl_chain.runs import SECRETS
+from fl_chain.protocol.server_step import Trajectory
+from fl_chain.runs import SECRETS, stored_settings
 from fl_chain.simulation.aggregators import Aggregator, PlaintextAggregator, PrivateAggregator
 from fl_chain.simulation.arguments import private_rule
 from fl_chain.simulation.display import Display
@@ -119,6 +120,8 @@ def _run(
 ) -> Run:
     """Plays every round that is still missing. Settings whose keys begin with one of `unused` stay
     out of the summary, as `simulate`'s arguments have replaced them."""
+    if options.out and options.resume and (stored := stored_settings(options.out)):
+        settings = settings.continuing(stored.get("server.momentum", 0))
     trainer = Trainer(settings, defence, workload)
     with ExitStack() as stack:
         folder = checkpoint = None
@@ -128,16 +131,16 @@ def _run(
             checkpoint = folder.checkpoint()
         model = checkpoint.model if checkpoint else workload.first
         records = checkpoint.records if checkpoint else []
+        previous = checkpoint.previous if checkpoint else None
+        start = Trajectory(model, settings.server.step, len(records), previous)
 
         aggregator: Aggregator
         if settings.private:
             federation = _federation(settings, options, folder if checkpoint else None, stack)
-            aggregator = PrivateAggregator(federation, model)
+            aggregator = PrivateAggregator(federation, start)
         else:
             federation = None
-            aggregator = PlaintextAggregator(
-                find_defence(settings.rule), model, len(records), settings
-            )
+            aggregator = PlaintextAggregator(find_defence(settings.rule), start, settings)
         marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
         trainer.protect(marks, options.out and options.out / SECRETS, records)
         trainer.pool.bound = bytes.fromhex(records[0].model_hash) if records else None
@@ -152,6 +155,7 @@ def _run(
         train = stack.enter_context(workers(trainer.pool))
         for commits in range(len(records), settings.rounds):
             tested = options.test_every_round or commits + 1 == settings.rounds
+            previous = model if start.step.needs_previous(commits + 1) else None
             try:
                 model, record = _round(aggregator, trainer, train, commits, display)
             except RoundFailed:
@@ -163,7 +167,7 @@ def _run(
                 replace(record, **trainer.test(model, commits + 1)) if tested else record
             )
             if folder:
-                folder.save(model, records)
+                folder.save(model, records, previous)
             display.round(records[-1])
     last = records[-1]
     run = Run(
@@ -241,5 +245,6 @@ def _federation(
         artifacts=options.artifacts,
         restored=restored,
         secrets=options.out and options.out / SECRETS,
+        server_step=settings.server.step,
     )
     return stack.enter_context(federation)

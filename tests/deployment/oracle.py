@@ -12,6 +12,7 @@ from fl_chain.lab.defence import Context
 from fl_chain.learning.sites import local_update
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.rules import RULES
+from fl_chain.protocol.server_step import Trajectory
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def _wrongs(cluster, liars):
     file, contract = cluster.file, cluster.contract
     names = {identity.address: name for name, identity in cluster.identities.items()}
     model = Model(cluster.path.with_suffix(".first.safetensors").read_bytes())
-    sites, commits = {}, 0
+    sites, commits, trajectory = {}, 0, Trajectory(model, file.server_step)
     for number in range(1, contract.status().round + 1):
         past = contract.past(number)
         log, seating = contract.log(past), past.seating
@@ -58,8 +59,9 @@ def _wrongs(cluster, liars):
                 ]
             updates.append(local_update(sites[name], model, file.settings().seed, id_, commits))
         context = Context(seating.thresholds.hostile)
-        model = model.moved_by(twin.aggregate(RULES["spectral"], np.array(updates), context).update)
-        commits += 1
+        aggregate = twin.aggregate(RULES["spectral"], np.array(updates), context)
+        trajectory = trajectory.after(aggregate.update)
+        model, commits = trajectory.model, trajectory.commits
         if model.hash != log.args("ModelCommitted")[0]["modelHash"]:
             yield f"round {number} committed another model than its cohort's updates give"
             return

@@ -24,6 +24,7 @@ from fl_chain.errors import InputError, Refusal
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Deadlines
+from fl_chain.protocol.server_step import ServerStep
 from fl_chain.simulation.federation import Parties, Restored
 from tests.deployment.cluster import Cluster
 
@@ -64,6 +65,11 @@ def with_auditor(honest):
     return {"settings": json.dumps(settings).encode()}
 
 
+def with_momentum(honest):
+    settings = json.loads(honest.settings) | {"server.momentum": 0.99}
+    return {"settings": json.dumps(settings, sort_keys=True, separators=(",", ":")).encode()}
+
+
 CHEATS = {
     "5 more clients differ": lambda honest: {
         "clients": {i: Enrolment(Identity().address) if i else c for i, c in honest.clients.items()}
@@ -84,6 +90,7 @@ CHEATS = {
         "edges": [*honest.edges[:4], Identity().edge_keys]
     },
     "other settings or auditors": with_auditor,
+    "opened under other settings": with_momentum,
 }
 
 
@@ -105,6 +112,23 @@ def test_an_approved_round_outlives_a_new_file_and_a_restart_but_no_other_does(c
     assert FileConsent(party, tmp_path).approve(status) == ()
     with pytest.raises(Refusal, match=r"deadlines\.upload"):
         FileConsent(party, tmp_path).approve(replace(status, round=2))
+
+
+def test_a_round_keeps_the_step_that_it_was_approved_with(cluster, tmp_path):
+    party, consent = consent_of(cluster, tmp_path)
+    assert json.loads(cluster.contract.registry.settings())["server.momentum"] == 0.5
+    between, status = cluster.contract.status(), open_under(cluster, lambda _: {})
+    consent.approve(status)
+    changed = cluster.path.read_text().replace("momentum = 0.5", "momentum = 0.9\nrate = 2")
+    party.file = FederationFile.of(cluster.path, tomlkit.parse(changed).unwrap())
+    restarted = FileConsent(party, tmp_path)
+    restarted.approve(status)
+    assert restarted.server_step(status) == ServerStep(0.5, 1)
+    assert restarted.server_step(between) == ServerStep(0.9, 2)
+    with pytest.raises(Refusal, match=r"server\.momentum is 0\.9 .* server\.rate is 2"):
+        restarted.approve(replace(status, round=2))
+    with pytest.raises(InputError, match="for all parties to agree on"):
+        party.file.settings([{"server.momentum": 0}])
 
 
 def test_the_last_agreed_enrolment_is_taken_for_two_more_commits_only(cluster, tmp_path):

@@ -19,7 +19,7 @@ def test_parties_follow_to_new_contracts_without_a_restart_and_never_go_back(tmp
         cluster.deploy().owner("enrol", "client6.card.toml", "client7.card.toml")
         cluster.owner("remove", "client2", "client7")  # which leaves gaps among the ids
         cluster.clients = [*cluster.clients[:2], *cluster.clients[3:], "client6"]
-        cluster.start_all().wait(lambda status: status.commits)
+        cluster.start_all().wait(lambda status: status.commits > 1)  # so momentum has begun
         old = cluster.contract
         shutil.copy(cluster.path, tmp_path / "old.toml")
 

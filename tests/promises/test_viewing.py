@@ -6,6 +6,7 @@ import pytest
 
 from fl_chain.chain import development
 from fl_chain.errors import Refusal
+from fl_chain.node.consent import AnyTerms
 from fl_chain.node.storage import Storage
 from fl_chain.node.transport import GetModel, MemoryTransport
 from fl_chain.node.viewing_keys import fetch_viewing_key
@@ -19,7 +20,7 @@ from tests.promises.hostile import LyingEdge, turn
 DAY = 86_400
 
 
-class Auditors:
+class Auditors(AnyTerms):
     """An operator's file that agrees to any round, and lists these auditors."""
 
     def __init__(self, *accounts):

@@ -11,6 +11,7 @@ from fl_chain.protocol.round import Contribution, play_round
 from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.sealing import hash_records, hash_seal
 from fl_chain.protocol.seeds import Seeds
+from fl_chain.protocol.server_step import Trajectory
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def begin(federation, updates, drawn):
     }
     model = federation.clients[0].fetch_model()
     keys = [edge.state.sealing_keys.of_round(status.round) for edge in federation.edges]
-    return status.invitation, model, clients, keys
+    return status.invitation, Trajectory(model), clients, keys
 
 
 @pytest.mark.parametrize(

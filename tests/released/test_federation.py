@@ -8,6 +8,8 @@ import tomllib
 import pytest
 
 from fl_chain.chain.contract import FederationContract
+from fl_chain.deployment.federation_file import FederationFile
+from fl_chain.protocol.server_step import PLAIN
 from tests.deployment.cluster import Programs
 from tests.released import checks
 from tests.released.federation import Revived, manifests
@@ -95,6 +97,8 @@ def test_every_party_restarts_and_the_rounds_go_on(federation, stored, before):
     kappa = spent["spent"] / spent["uses"]
     assert json.loads(account.read_text())["spent"] == spent["spent"] + 2 * kappa
 
+    assert FederationFile.load(federation.path).server_step == PLAIN
+    assert "owner upgrade" in federation.owner("set", "server.momentum=0.5", fails=True)
     federation.owner("set", f"rounds={number + 2}", "train.rate=0.05")
     federation.restart(*federation.clients)
     assert [federation.finish(name) for name in federation.clients] == [0] * len(federation.clients)
@@ -157,6 +161,7 @@ def test_it_is_upgraded_in_the_middle_of_a_round_with_its_members_model_and_mark
     assert (handed.round, handed.commits) == (number, number)
 
     follow_the_file(federation)
+    assert FederationFile.load(federation.path).server_step == PLAIN
     federation.restart(*federation.clients)
     assert [federation.finish(name) for name in federation.clients] == [0] * len(federation.clients)
     log = federation.contract.round_log(number + 1)

@@ -106,6 +106,7 @@ def test_a_run_resumes_for_one_more_round(stored, expected, copy, name, monkeypa
         assert command("simulate", "--resume", "--out", folder, f"--set=rounds={count + 1}")[0] == 0
 
     after = summary_of(folder)
+    assert (after["settings"]["server.momentum"], after["settings"]["server.rate"]) == (0, 1)
     *earlier, new = after["rounds"]
     checks.assert_reports(earlier, before["rounds"])
     checks.assert_reports(after, {key: before[key] for key in ("attackers", "owners", "contract")})
@@ -126,6 +127,14 @@ def test_a_run_resumes_for_one_more_round(stored, expected, copy, name, monkeypa
         # The same keys went on marking, so the claim from before holds for the new model.
         assert new["trigger_accuracy"] > 0.9
         assert report("watermark", "check", "claim.json", "--chain", folder)["earliest"]
+
+
+def test_a_run_cannot_be_resumed_with_momentum(copy, monkeypatch):
+    monkeypatch.chdir(copy)
+    resume = ["simulate", "--resume", "--out", "runs/plaintext"]
+    status, text = command(*resume, "--set=server.momentum=0.5")
+    assert status != 0
+    assert "has server.momentum=0" in text
 
 
 def test_the_marks_verify_and_the_claim_holds_as_before(expected, copy, monkeypatch):

@@ -57,6 +57,36 @@ def test_a_finished_run_can_be_given_more_rounds(tmp_path, private):
     assert run(tmp_path, rounds=3, resume=True, private=private).accuracy == longer.accuracy
 
 
+def test_a_kill_at_any_write_keeps_the_previous_model_for_momentum(tmp_path, monkeypatch):
+    stills, fsync, settings = [], os.fsync, {"rounds": 4, "private": False}
+
+    def photograph(descriptor):
+        stills.append(shutil.copytree(tmp_path / "run", tmp_path / str(len(stills))))
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", photograph)
+        unbroken = run(tmp_path / "run", **settings)
+    assert unbroken.model_hash != run(None, **settings, server={"momentum": 0}).model_hash
+    assert len(stills) > 20
+    for still in stills:
+        assert run(still, resume=True, **settings).model_hash == unbroken.model_hash
+
+    (still / "previous.safetensors").unlink()
+    with pytest.raises(InputError, match=r"previous\.safetensors is not the model .* before its"):
+        run(still, resume=True, **settings)
+
+
+@pytest.mark.parametrize("distances", ["public", "sealed"])
+def test_a_private_run_resumes_with_its_momentum_and_rate(tmp_path, distances):
+    server = {"momentum": 0.8, "rate": 0.7}
+    run(tmp_path, distances=distances, server=server)
+    resumed = run(tmp_path, rounds=4, resume=True, distances=distances, server={"rate": 0.7})
+    assert resumed.model_hash == run(None, rounds=4, private=False, server=server).model_hash
+    with pytest.raises(InputError, match=r"has server\.momentum=0\.8, not 0\.5"):
+        run(tmp_path, rounds=5, resume=True, distances=distances, server=server | {"momentum": 0.5})
+
+
 def test_a_sealed_run_equals_a_public_one_and_resumes_with_its_rules_memory(tmp_path, monkeypatch):
     def hashes(result):
         return [r.model_hash for r in result.rounds]

@@ -16,7 +16,11 @@ from fl_chain.experiments.papers import Overrides, timings
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.training.workload import load_workload
 
-SET_UP = {"private": False, "attack": {"name": "label-flip", "fraction": 0.3}}
+SET_UP = {
+    "private": False,
+    "server.momentum": 0,
+    "attack": {"name": "label-flip", "fraction": 0.3},
+}
 # Each curve's settings, and the paper's final accuracy.
 FIGURE_3: dict[str, tuple[dict[str, Any], float]] = {
     "clean FedAvg": ({"rule": "fedavg", "attack.name": "none"}, 97.8),

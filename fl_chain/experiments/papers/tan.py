@@ -19,7 +19,7 @@ from fl_chain.learning.leakage.channel import Channel
 from fl_chain.learning.leakage.noisy_site import Budget
 from fl_chain.simulation.settings import SimulationSettings
 
-SET_UP = {"private": False, "rounds": 10}
+SET_UP = {"private": False, "server.momentum": 0, "rounds": 10}
 KAPPAS = {"natural": (1, 2, 5, 15, 50), "white": (5, 10, 15, 50, 150)}
 USES = (1, 2, 5, 20, 100)
 NOISE_MULTIPLIERS = (0.1, 0.5, 1.0)

@@ -20,6 +20,7 @@ from fl_chain.lab.probes.attacks import DistanceAttack, FlagAttack, Guesses, Mod
 from fl_chain.lab.probes.planning import Planner
 from fl_chain.lab.probes.unmixing import Unmixer
 from fl_chain.protocol.encoding import encode
+from fl_chain.protocol.server_step import Trajectory
 from fl_chain.simulation.settings import SimulationSettings
 
 HOLDER, CLASS, UPDATE = "holder", "class", "update"
@@ -110,6 +111,7 @@ def _question(
     by_models, by_flags = ModelAttack(knowledge), FlagAttack(knowledge, probes)
     # One client reads a probe's cosines with all the sites, so more clients would add nothing.
     by_distances = DistanceAttack(knowledge, probes) if len(knowledge.attackers) == 1 else None
+    trajectory = Trajectory(model, settings.server.step)
     for commits in range(settings.rounds):
         round_ = federation.round(model, commits)
         plan = planner.plan(model, commits)
@@ -128,7 +130,8 @@ def _question(
             plays = round_.replay(np.zeros_like(cover.noise), by_distances.probes(plan), cover.norm)
             for question, shown in enumerate(plays):
                 by_distances.observe(plan, question, shown)
-        model = model.moved_by(np.asarray(view.change, np.float64))
+        trajectory = trajectory.after(np.asarray(view.change, np.float64))
+        model = trajectory.model
     guesses = {"models": by_models.guesses(), "flags": by_flags.guesses()}
     return guesses | ({"distances": by_distances.guesses()} if by_distances else {})
 

@@ -72,7 +72,8 @@ class Knowledge:
 class SealedView:
     """What a sealed round shows to hostile clients.
 
-    `change` is the next model less the last, and is None after an abort. The attackers' own
+    `change` is the aggregate: the next model less the last, with the server's rate and momentum
+    taken off, as any client can do. It is None after an abort. The attackers' own
     `weight_fractions` and the `step` are not published, but are granted here in full, as a client
     may be able to work them out from the next model.
     """
