@@ -38,7 +38,8 @@ class DeploymentSettings(Settings):
 
     def agreed(self) -> dict[str, Any]:
         """The training settings that the chain holds, so that all parties can check theirs."""
-        flat = self.flat().items()
+        # `rounds` binds no party, so a schedule that spans them states its horizon.
+        flat = (self.flat() | {"train.horizon": self.horizon}).items()
         agreed = {k: value for k, value in flat if k.startswith(_AGREED) and k not in _LOCAL}
         # A plain step goes unsaid, as it did in version 1.
         step = asdict(self.server.step).items() - asdict(PLAIN).items()

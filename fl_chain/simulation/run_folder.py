@@ -168,12 +168,20 @@ class RunFolder:
         free = set(_FREE_TO_CHANGE)
         if old["privacy.epsilon"] and new["privacy.epsilon"]:  # the accounts carry over
             free.add("privacy.epsilon")
+        if old["train.schedule"]:
+            free.add("train.horizon")
+            horizon = old["train.horizon"] or old["rounds"]
+            if new["train.horizon"] is None and new["rounds"] != horizon:
+                raise InputError(
+                    f"the schedule of the run in {self.path} spans {horizon} rounds: set "
+                    f"train.horizon to {horizon} to keep it, or to {new['rounds']} to stretch it"
+                )
         for key in sorted(old.keys() - free):
             if old.get(key) != new.get(key):
                 raise InputError(
                     f"the run in {self.path} has {key}={old.get(key)}, not {new.get(key)}: a "
-                    "resumed run may change only rounds, train.device, ray and the size of a "
-                    "privacy.epsilon"
+                    "resumed run may change only rounds, train.horizon, train.device, ray and the "
+                    "size of a privacy.epsilon"
                 )
         for part, digest in self._about["fingerprints"].items():
             if summary["fingerprints"][part] != digest:

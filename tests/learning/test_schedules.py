@@ -127,3 +127,22 @@ def test_at_their_defaults_the_chain_holds_the_settings_of_version_1():
         f"train.{name}" for name in names
     }
     assert agreed(train={"proximal": 0.5})["train.proximal"] == 0.5
+
+
+def test_the_chain_holds_the_horizon_of_a_schedule():
+    assert agreed(rounds=7, train={"schedule": "cosine"})["train.horizon"] == 7
+    fixed = {"schedule": "cosine", "horizon": 5}
+    assert agreed(rounds=7, train=fixed) == agreed(rounds=9, train=fixed)
+
+
+def test_a_resumed_run_with_more_rounds_says_what_becomes_of_its_schedule(tmp_path):
+    def run(rounds, horizon=None, **given):
+        return train(
+            linear, rounds=rounds, train={"schedule": "linear", "horizon": horizon}, **given
+        )
+
+    run(2, out=tmp_path)
+    with pytest.raises(InputError, match=r"train\.horizon to 2 to keep it, or to 3 to stretch"):
+        run(3, out=tmp_path, resume=True)
+    assert run(3, 2, out=tmp_path, resume=True).model_hash == run(3, 2).model_hash
+    assert run(4, 4, out=tmp_path, resume=True).model_hash != run(4, 2).model_hash
