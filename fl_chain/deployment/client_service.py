@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from fl_chain.config.settings import Settings
 from fl_chain.deployment.admission import check_first_model, check_version_1
 from fl_chain.deployment.consent import FileConsent
 from fl_chain.deployment.party import Party
-from fl_chain.deployment.training import client_workload, first_model
+from fl_chain.deployment.training import client_workload, owners_workload
 from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
 from fl_chain.files import write_durably
@@ -147,7 +148,7 @@ class _Participant:
         except Refusal as objection:
             raise Refusal(f"not training, as {objection}") from None
         if not self._is_admitted:
-            check_first_model(party, self._first_models())
+            check_first_model(party, self._first_models(status))
             self._is_admitted = True
         if client.has_signed(status.round):
             client.resend(status)
@@ -159,12 +160,14 @@ class _Participant:
         self._unreported = status.round
         logger.info("round %d: uploaded", status.round)
 
-    def _first_models(self) -> Iterator[Model]:
+    def _first_models(self, status: Status) -> Iterator[Model]:
         """What the seed gives: with this client's data, and as an owner without any makes it."""
-        yield self._workload.first
+        current = cache(lambda: self._client.fetch_model(status))
+        yield from self._workload.first_models(current)
         file = self._party.file
         with suppress(InputError):
-            yield first_model(file.settings(), file.plan.declared_schema, False, None)
+            owners = owners_workload(file.settings(), file.plan.declared_schema, False)
+            yield from owners.first_models(current)
 
     def _update(self, status: Status) -> Floats:
         """Returns this round's update, trained under the settings that the file has now."""
@@ -174,6 +177,9 @@ class _Participant:
         # same update again would let others measure it in new directions.
         if self._trained is None or self._trained[0] != status.invitation:
             model, workload = self._client.fetch_model(status), self._workload
+            if workload.learner:  # under version 1, each site has always guessed for itself
+                began_as = self._party.contract.lineage[0].kind.version
+                workload.learner.adopt_objective(model, may_guess=began_as == 1)
             if workload.test is not None:
                 with seeded(settings.seed):
                     logger.info(

@@ -13,6 +13,7 @@ from fl_chain.config.validation import validated
 from fl_chain.errors import InputError
 from fl_chain.learning import state
 from fl_chain.learning.data.schema import Schema
+from fl_chain.learning.first_model import pack_first_model
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.randomness import seeded
@@ -48,18 +49,21 @@ def first_model(
     settings: Settings, schema: Mapping[str, Any] | None, has_own_data: bool, weights: Path | None
 ) -> Model:
     """The model that the owner publishes, with the `weights` of a file if one is given."""
+    return _with(owners_workload(settings, schema, has_own_data).first, weights)
+
+
+def owners_workload(
+    settings: Settings, schema: Mapping[str, Any] | None, has_own_data: bool
+) -> Workload:
+    """The workload from which the owner, who may have no data, takes the first model."""
     make_model, declared = model_maker(settings), _schema(schema)
     if _names_clients(settings):
-        model = client_workload(settings, schema, ClientId(0), has_own_data).first
-    elif declared:
-        model = build_workload(settings, make_model, _made_up(declared)).first
-    elif make_model and settings.model not in MODELS:
-        model = _bare(make_model, settings)
-    else:
-        raise InputError(
-            f"the size of the model {settings.model} depends on the data: set data.schema"
-        )
-    return _with(model, weights)
+        return client_workload(settings, schema, ClientId(0), has_own_data)
+    if declared:
+        return build_workload(settings, make_model, _made_up(declared))
+    if make_model and settings.model not in MODELS:
+        return _bare(make_model, settings)
+    raise InputError(f"the size of the model {settings.model} depends on the data: set data.schema")
 
 
 def _names_clients(settings: Settings) -> bool:
@@ -74,9 +78,11 @@ def _made_up(schema: Schema) -> Datasets:
     return Datasets([TensorDataset(inputs, torch.zeros(shape))], None, schema)
 
 
-def _bare(make_model: MakeModel, settings: Settings) -> Model:
+def _bare(make_model: MakeModel, settings: Settings) -> Workload:
     with seeded(settings.seed):
-        return Learner(make_model(), recipe_of(settings)).snapshot()
+        learner = Learner(make_model(), recipe_of(settings))
+        first = pack_first_model(learner, None)
+    return Workload(first.model, [], learner, None, plain_layout=first.plain_layout)
 
 
 def _with(model: Model, weights: Path | None) -> Model:

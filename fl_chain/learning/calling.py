@@ -58,8 +58,10 @@ class Caller:
     def label_argument(self, inputs: Inputs) -> str | None:
         """Names the argument by which the module might take the targets of these inputs."""
         count = len(inputs) if isinstance(inputs, list) else isinstance(inputs, Tensor)
-        free = (name for name in _LABEL_ARGUMENTS if name in self.arguments[count:])
-        return next(free, "labels" if self._takes_any else None)
+        free = [name for name in _LABEL_ARGUMENTS if name in self.arguments[count:]]
+        if count and len(self._required) == count + 1:  # one is left to fill, whatever its name
+            return self._required[count]
+        return next(iter(free), "labels" if self._takes_any else None)
 
     def left_out(self, inputs: Inputs) -> list[str]:
         """Names the fields of a dictionary of inputs that the module does not get."""

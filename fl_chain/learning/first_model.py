@@ -35,7 +35,9 @@ class FirstModel:
     notes: list[str]
 
 
-def first_model(learner: Learner, examples: Examples | None, own_loop: bool = False) -> FirstModel:
+def pack_first_model(
+    learner: Learner, examples: Examples | None, own_loop: bool = False
+) -> FirstModel:
     """Packs the module's present weights, after a trial on `examples` if there are any. With an
     `own_loop`, such as a Flower client's, no trial shows what training does."""
     own_loop = own_loop or learner.recipe.function is not None
@@ -58,6 +60,8 @@ def first_model(learner: Learner, examples: Examples | None, own_loop: bool = Fa
         if frozen != set(layout.frozen):
             statistics = {v: mean for v, mean in layout.statistics.items() if v not in frozen}
             layout = replace(layout, frozen=sorted(frozen), statistics=statistics)
+    if learner.objective:
+        layout = replace(layout, objective=learner.objective.record())
     return FirstModel(laid_out(model, layout), model.layout, notes)
 
 
@@ -93,6 +97,9 @@ def _trial_notes(learner: Learner, examples: Examples) -> list[str]:
     inputs, targets = batch
     if unused := learner.caller.left_out(inputs):
         notes.append(f"the model has no argument for {_listed(unused)}, which it does not get")
+    loss = objective.function
+    if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
+        notes.append("train.loss has parameters, which do not train: make them the model's")
     if objective.function == "model" or is_torchs(objective.function):
         return notes
     with torch.no_grad():

@@ -99,6 +99,21 @@ class Learner:
             )
         return self.objective
 
+    def adopt_objective(self, model: Model, may_guess: bool) -> None:
+        """Replaces a loss that one site's targets chose by the federation's, from its model's file.
+        If that has none, a guess that another site could make otherwise is refused, unless this
+        site `may_guess`."""
+        own = self.objective
+        if own is None or not own.guessed:
+            return
+        if shared := Objective.from_record(model.layout.objective):
+            self.objective = replace(shared, guessed=True)
+        elif own.classes and not (may_guess or self.recipe.function or self.recipe.step):
+            raise InputError(
+                f"this site's targets suggest {own.function}, but another's may not, and the first "
+                "model does not say: have the owner set train.loss"
+            )
+
     def try_step(self, examples: Examples) -> None:
         """Raises `InputError` unless the recipe's `step` gives a loss for a few of `examples`."""
         with self._isolated():

@@ -1,7 +1,7 @@
 """The loss that a model is trained by, with the reading of its outputs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fl_chain.config.functions import name_of
-from fl_chain.config.recipe import Loss
-from fl_chain.errors import InputError
+from fl_chain.config.recipe import REGRESSION_LOSSES, Loss
 from fl_chain.learning.calling import find_loss, one_number, scores_in
 from fl_chain.learning.reading import IGNORED, Reading
 
@@ -46,6 +45,24 @@ class Objective:
             return f"the loss is {loss}; for other scores, set train.evaluate"
         return f"the loss is {loss}; the outputs are {self.reading}"
 
+    def record(self) -> dict[str, Any] | None:
+        """What a model's file holds of this. None for the usual classifier, whose shapes say it
+        all: cross-entropy on a logit for each class."""
+        usual = Reading("classes", self.classes, ignored=IGNORED)
+        if self.function == "cross-entropy" and self.reading == usual:
+            return None
+        loss = self.function if isinstance(self.function, str) else "custom"
+        return {"loss": loss, **(asdict(self.reading) if self.reading else {})}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any] | None) -> "Objective | None":
+        """The objective in a model's file, if it has one with a built-in loss."""
+        reading = Reading.from_record(record)
+        if not record or not reading:
+            return None
+        fitting = REGRESSION_LOSSES if reading.kind == "values" else [usual_loss(reading)]
+        return cls(record["loss"], reading) if record.get("loss") in fitting else None
+
     @property
     def classes(self) -> int | None:
         """The count of classes, or None if the model is not known to classify."""
@@ -75,12 +92,11 @@ class Objective:
         """Returns the loss for targets that have passed `check_values`. It does not branch on
         their values, so `torch.vmap` can take it."""
         function, reading = self.function, self.reading
-        if function == "model" and (self.label_argument is None or _has_loss(outputs)):
-            return one_number(find_loss(outputs), "the model")
         if isinstance(function, str):
-            if reading is None:
-                raise InputError("the model returned no loss")
-            # The studies ask for the loss of bare scores, also of a model with its own.
+            # The studies ask for the loss of bare scores, also of a model that has its own.
+            are_scores = isinstance(outputs, Tensor) and outputs.ndim > 0
+            if reading is None or (function == "model" and not are_scores):
+                return one_number(find_loss(outputs), "the model")
             name = usual_loss(reading) if function == "model" else function
             return _built_in(name, reading, scores_in(outputs), targets)
         if is_torchs(function):
@@ -94,8 +110,7 @@ class Objective:
     @property
     def _fits_targets(self) -> bool:
         """Whether outputs and targets are reshaped for the loss, and not passed on as they are."""
-        is_ours = self.function != "model" if isinstance(self.function, str) else False
-        return is_ours or is_torchs(self.function)
+        return is_torchs(self.function) if callable(self.function) else self.function != "model"
 
 
 def usual_loss(reading: Reading) -> str:
@@ -111,10 +126,6 @@ def is_torchs(loss: Loss) -> bool:
 
 def bare(loss: Callable[..., Any]) -> Callable[..., Any]:
     return loss.func if isinstance(loss, partial) else loss
-
-
-def _has_loss(outputs: Any) -> bool:
-    return find_loss(outputs) is not None
 
 
 def _built_in(name: str, reading: Reading, scores: Tensor, targets: Tensor) -> Tensor:

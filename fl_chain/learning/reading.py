@@ -1,9 +1,11 @@
 """What a model's outputs mean, and how they line up with the targets."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 from torch.nn import functional
 
@@ -29,6 +31,16 @@ class Reading:
     ignored: int | None = None
     # 1 if each place in a sequence predicts the next place's target, as in a language model.
     shift: int = 0
+
+    @staticmethod
+    def from_record(record: Mapping[str, Any] | None) -> "Reading | None":
+        """The reading in a model's file, given its `Layout.objective`; None if it has none."""
+        if not record or "kind" not in record:
+            return None
+        try:
+            return TypeAdapter(Reading).validate_python(record)
+        except ValidationError:
+            raise InputError("the model's objective cannot be read: upgrade fl-chain") from None
 
     def __str__(self) -> str:
         scores = "probabilities" if self.probabilities else "logits"

@@ -28,7 +28,8 @@ _INTEGERS = {
 }
 _DTYPES: dict[str, Any] = _FLOATS | _INTEGERS | {"BOOL": "?"}
 _LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
-_FORMAT = 1
+# Format 2 adds the objective. A model without one is written as format 1, and so keeps its hash.
+_FORMATS = (1, 2)
 # All metadata goes under one key, as safetensors orders several differently in each process.
 _METADATA_KEY = "fl_chain"
 # Added to each channel's deviation, so that none is zero. About the root of BatchNorm's epsilon.
@@ -68,6 +69,8 @@ class Layout:
     statistics: dict[str, str] = field(default_factory=dict)
     # The length of the weights' last step, which the statistics are scaled to.
     pace: float = 2.0**-4
+    # The loss that the federation trains by, and how its outputs are read. Edges only pass it on.
+    objective: dict[str, bool | int | str | None] | None = None
 
 
 _LAYOUT = TypeAdapter(Layout)
@@ -115,7 +118,7 @@ class Model:
         try:
             header = json.loads(self.data[8 : 8 + int.from_bytes(self.data[:8], "little")])
             stored = json.loads(header["__metadata__"][_METADATA_KEY])
-            if (version := stored.pop("format")) == _FORMAT:
+            if (version := stored.pop("format")) in _FORMATS:
                 return _LAYOUT.validate_python(stored)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise InputError(_NOT_OURS) from None
@@ -182,7 +185,8 @@ class Model:
 
     @classmethod
     def _pack(cls, tensors: Tensors, layout: Layout) -> "Model":
-        metadata = json.dumps({"format": _FORMAT, **asdict(layout)}, sort_keys=True)
+        fields = {name: value for name, value in asdict(layout).items() if value is not None}
+        metadata = json.dumps({"format": _FORMATS["objective" in fields], **fields}, sort_keys=True)
         # safetensors writes an array's memory as it lies, whatever the strides.
         dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
         return cls(safetensors.numpy.save(dense, metadata={_METADATA_KEY: metadata}))

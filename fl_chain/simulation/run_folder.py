@@ -26,6 +26,7 @@ _KEYS, _KEYS_FORMAT = f"{SECRETS}/keys.json", 1
 _SCHEMA, _LOCK, _PREVIOUS = "schema.json", ".lock", "previous.safetensors"
 # None of these changes what a round computes.
 _FREE_TO_CHANGE = {"rounds", "train.device", "ray"}
+_SETTLING = ("task", "train.loss", "train.outputs", "train.class_axis", "train.ignore_index")
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,8 @@ class RunFolder:
         free = set(_FREE_TO_CHANGE)
         if old["privacy.epsilon"] and new["privacy.epsilon"]:  # the accounts carry over
             free.add("privacy.epsilon")
+        if "train.outputs" not in summary["settings"]:  # version 1 guessed what these settle
+            free |= {key for key in _SETTLING if old.get(key) in (None, "auto")}
         if old["train.schedule"]:
             free.add("train.horizon")
             horizon = old["train.horizon"] or old["rounds"]

@@ -1,7 +1,7 @@
 """What a run trains: the first model, each client's site, and how a model is tested."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,7 +25,7 @@ from fl_chain.learning.examples import (
     fingerprint,
     read_all,
 )
-from fl_chain.learning.first_model import FirstModel, first_model, laid_out
+from fl_chain.learning.first_model import FirstModel, laid_out, pack_first_model
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.own_training import check_training
@@ -61,6 +61,14 @@ class Workload:
     @property
     def datasets(self) -> list[Any]:
         return [site.examples.dataset for site in self.sites if isinstance(site, DatasetSite)]
+
+    def first_models(self, current: Callable[[], Model]) -> Iterator[Model]:
+        """Yields the first model in each form that an honest owner may have published. The owner's
+        data may have led to another objective, which the federation's `current` model holds."""
+        yield self.first
+        yield self.plain_first
+        objective = current().layout.objective
+        yield laid_out(self.first, replace(self.first.layout, objective=objective))
 
     def scores(self, model: Model, number: int) -> Scores:
         """Tests the model of round `number` on the test set, or else through the Flower clients."""
@@ -163,7 +171,7 @@ def build_workload(
                 for examples in [*largest_first, *filter(None, [test])]:
                     with suppress(InputError):  # `_study` says why, if none of them will do
                         learner.shape_lazy_layers(examples)
-            first = first_model(learner, _study(learner, largest_first, test), bool(flowers))
+            first = pack_first_model(learner, _study(learner, largest_first, test), bool(flowers))
             names = flower.names_in(learner.load(first.model), flowers[0]) if flowers else []
     sites: list[Site] = [
         DatasetSite(learner, data[index])
@@ -171,7 +179,7 @@ def build_workload(
         else flower.FlowerSite(client, names, settings.flower.config)
         for index, client in enumerate(clients)
     ]
-    notes = datasets.notes + first.notes
+    notes, schema = datasets.notes + first.notes, schema and schema.for_model(first.model)
     if recipe.evaluate and test is None:
         notes.append("train.evaluate is not called, as there is no test set")
     return Workload(first.model, sites, learner, test, schema, notes, first.plain_layout)

@@ -34,6 +34,7 @@ def fedprox(module, data, make_optimiser, rates, mu):
 def three_rounds(start, data, **given):
     recipe = {"rate": 0.2, "epochs": 3, "batch": 129, "proximal": 2, "schedule": "linear"}
     settings = {f"train.{key}": value for key, value in recipe.items()} | given
+    settings["server.momentum"] = 0
     return train(start, [data] * 3, None, rounds=3, rule="fedavg", **settings).model
 
 

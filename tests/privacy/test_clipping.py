@@ -6,9 +6,9 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from fl_chain.config.recipe import Recipe
-from fl_chain.learning.examples import DatasetExamples
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import cnn, mlp
 from fl_chain.learning.privacy.clipping import Clipper
@@ -61,7 +61,8 @@ def _seeded():
 
 
 def clipped_sum(module, inputs, targets, clip=CLIP, **recipe):
-    learner, examples = Learner(module, Recipe(**recipe)), DatasetExamples((inputs, targets), "")
+    learner = Learner(module, Recipe(**recipe))
+    examples = learner.examples((inputs, targets), "")
     objective = learner.infer_objective(examples)
     clipper = Clipper(learner, module.train(), objective, examples.batch(torch.arange(1)))
     totals = [torch.zeros_like(parameter) for parameter in learner.trainable]
@@ -139,3 +140,33 @@ def test_a_users_loss_sees_one_example_at_a_time(loss):
     module, data = mlp((6,), 4), (torch.randn(COUNT, 6), torch.arange(COUNT) % 4)
     expected = plainly(module, *data, loss)
     assert torch.allclose(clipped_sum(module, *data, loss=loss), expected, atol=1e-6)
+
+
+def test_a_collate_function_cannot_mix_examples():
+    def mixing(examples):
+        inputs, targets = torch.utils.data.default_collate(examples)
+        return inputs + 100 * (inputs - inputs.mean(0)), targets
+
+    module, data = mlp((6,), 4), (torch.randn(COUNT, 6), torch.arange(COUNT) % 4)
+    found = clipped_sum(module, *data, collate=mixing)
+    assert torch.allclose(found, plainly(module, *data), atol=1e-6)
+
+
+def test_an_example_on_which_a_users_loss_fails_counts_for_nothing():
+    def loss(outputs, targets):
+        return functional.cross_entropy(outputs, targets)
+
+    module, inputs, targets = mlp((6,), 4), torch.randn(COUNT, 6), torch.arange(COUNT) % 4
+    targets[-1] = 9
+    expected = plainly(module, inputs[:-1], targets[:-1])
+    assert torch.allclose(clipped_sum(module, inputs, targets, loss=loss), expected, atol=1e-6)
+
+
+def test_the_sum_reaches_into_a_re_entrant_checkpoint():
+    def forward(module, x):
+        return checkpoint(module.first, x.clone().requires_grad_(), use_reentrant=True)
+
+    module, data = Custom(forward), (torch.randn(COUNT, 6), torch.arange(COUNT) % 4)
+    found = clipped_sum(module, *data)
+    module._forward = lambda m, x: m.first(x)
+    assert torch.allclose(found, plainly(module, *data), atol=1e-6)

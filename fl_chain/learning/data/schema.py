@@ -17,7 +17,11 @@ from fl_chain.learning.data.arrays import as_inputs
 from fl_chain.learning.data.images import ImageFiles
 from fl_chain.learning.data.source import Source, read_source
 from fl_chain.learning.data.table import Table, Texts, key_of
+from fl_chain.learning.evidence import in_unit, last_activation
+from fl_chain.learning.reading import Reading
 from fl_chain.protocol.encoding import Floats
+from fl_chain.protocol.model import Model
+from fl_chain.runs import MODEL
 
 
 class _Strict(BaseModel):
@@ -88,6 +92,8 @@ class Schema(_Strict):
     shape: tuple[int, ...] = ()
     scaling: list[Scaling] | None = None
     features: list[Number | Category] | None = None
+    # Whether a model's one score is a probability. Its own file holds that, and not the schema's.
+    _probabilities: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -107,7 +113,10 @@ class Schema(_Strict):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        """Reads a schema from its file, or from the `schema.json` of a run folder."""
+        """Reads a schema from its file, or from a run folder. The latter knows how the run's model
+        gives its outputs."""
+        if Path(path).is_dir() and (model := Path(path, MODEL)).is_file():
+            return cls.load(Path(path, "schema.json")).for_model(Model(model.read_bytes()))
         path = Path(path, "schema.json") if Path(path).is_dir() else Path(path)
         try:
             return cls.model_validate_json(path.read_text("utf-8-sig"))
@@ -117,6 +126,13 @@ class Schema(_Strict):
             raise InputError(f"{path} is not a schema that this version reads: {cause}") from None
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(f"cannot read {path}: {error}") from None
+
+    def for_model(self, model: Model) -> Self:
+        """Returns the schema with `predictions` that read outputs as this model gives them."""
+        reading, schema = Reading.from_record(model.layout.objective), self.model_copy()
+        if reading and reading.kind == "yes-or-no":
+            schema._probabilities = reading.probabilities
+        return schema
 
     def dumps(self) -> str:
         return self.model_dump_json(indent=2, exclude_none=True) + "\n"
@@ -136,12 +152,17 @@ class Schema(_Strict):
         source, _ = read_source(Path(path), None, self.columns, decimal, [])
         return self._inputs(source, [])
 
-    def predictions(self, outputs: Tensor) -> list[Any]:
-        """Decodes a model's outputs into classes, or into values in the label's own units."""
+    def predictions(self, outputs: Tensor, probabilities: bool | None = None) -> list[Any]:
+        """Decodes a model's outputs into classes, or into values in the label's own units.
+        `probabilities` says whether one score for a row is a probability or a logit, where the
+        schema is not that of the model's run."""
         values = outputs.detach().double().reshape(len(outputs), -1)
+        if self.classes and values.shape[1] > 1:
+            return [self.classes[index] for index in values.argmax(1).tolist()]
         if self.classes:
-            chosen = values.argmax(1) if values.shape[1] > 1 else (values[:, 0] > 0).long()
-            return [self.classes[index] for index in chosen.tolist()]
+            known = self._probabilities if probabilities is None else probabilities
+            threshold = 0.5 * (_are_probabilities(outputs) if known is None else known)
+            return [self.classes[is_above] for is_above in (values[:, 0] > threshold).tolist()]
         scaling = self.target or Scaling()
         return (values * scaling.scale + scaling.mean).squeeze(1).tolist()
 
@@ -185,6 +206,18 @@ class Schema(_Strict):
             unknown = texts.values[texts.codes[indices.argmin()]]
             raise InputError(f"{source.name} has the class {unknown!r}, which the schema lacks")
         return indices
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    """Tells single scores from logits by themselves. Raises if that is unclear, and matters."""
+    if not in_unit(scores):
+        return False
+    if last_activation(scores) or not bool(((scores > 0) & (scores <= 0.5)).any()):
+        return True
+    raise InputError(
+        "these outputs could be logits or probabilities: use the run's own schema, or pass "
+        "probabilities=True or False"
+    )
 
 
 def label_texts(source: Source, label: str | None) -> Texts:
