@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from torch.utils.data import TensorDataset
 
+from fl_chain.config.recipe import LOSSES
 from fl_chain.config.settings import Settings
 from fl_chain.config.validation import validated
 from fl_chain.errors import InputError
@@ -27,6 +28,7 @@ from fl_chain.training.workload import (
     load_workload,
     model_maker,
     recipe_of,
+    sized,
 )
 
 _TRIAL_EXAMPLES = 8
@@ -60,7 +62,14 @@ def owners_workload(
     if _names_clients(settings):
         return client_workload(settings, schema, ClientId(0), has_own_data)
     if declared:
-        return build_workload(settings, make_model, _made_up(declared))
+        made_up, train = _made_up(declared), settings.train
+        try:
+            return build_workload(settings, make_model, made_up)
+        except InputError:
+            # The user's own code may need the sites' form of data, which no schema describes.
+            if not make_model or not (train.collate or train.step or train.loss not in LOSSES):
+                raise
+            return _bare(sized(make_model, made_up), settings)
     if make_model and settings.model not in MODELS:
         return _bare(make_model, settings)
     raise InputError(f"the size of the model {settings.model} depends on the data: set data.schema")
@@ -74,8 +83,9 @@ def _made_up(schema: Schema) -> Datasets:
     """Random examples for an owner who has no data. Any will show which buffers training
     changes."""
     inputs = torch.randn(_TRIAL_EXAMPLES, *schema.input_shape, generator=torch.Generator())
-    shape = [_TRIAL_EXAMPLES] + [schema.outputs] * (not schema.classes)
-    return Datasets([TensorDataset(inputs, torch.zeros(shape))], None, schema)
+    targets = torch.zeros(_TRIAL_EXAMPLES, 1 if schema.classes else schema.outputs).squeeze(1)
+    targets = targets.long() if schema.classes else targets
+    return Datasets([TensorDataset(inputs, targets)], None, schema)
 
 
 def _bare(make_model: MakeModel, settings: Settings) -> Workload:
