@@ -11,6 +11,10 @@ import numpy as np
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 
+# The first steps are by far the longest, and more of them overshoots. So momentum begins with the
+# third, and takes this many to reach its full strength.
+_WARM_UP_STEPS = 5
+
 
 @dataclass(frozen=True)
 class ServerStep:
@@ -20,8 +24,7 @@ class ServerStep:
     rate: float = 1.0
 
     def needs_previous(self, commits: int) -> bool:
-        """Whether the step after this many commits carries on the last one. The first step is never
-        carried on: it is by far the longest, and more of it overshoots."""
+        """Whether the step after this many commits carries on the last one."""
         return self.momentum > 0 and commits > 1
 
 
@@ -69,7 +72,8 @@ class Trajectory:
             length += _inner(last, last)
         if not (along > 0 and 0 < length < np.inf):
             return 0.0
-        return self.step.momentum * min(along / length / (1 - self.step.momentum), 1.0)
+        momentum, warmth = self.step.momentum, min((self.commits - 1) / _WARM_UP_STEPS, 1.0)
+        return warmth * momentum * min(along / length / (1 - momentum), 1.0)
 
     def _carried(self, name: str, update: Floats, share: float) -> Floats:
         """Adds a share of the last step to one tensor's update."""

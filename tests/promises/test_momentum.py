@@ -56,7 +56,7 @@ def played(request, updates):
 
 def test_a_local_federation_has_no_momentum_unless_asked(federation, updates):
     model = FIRST
-    for _ in range(3):
+    for _ in range(4):
         result = federation.aggregate(updates)
         previous, model = model, model.moved_by(result.update)
         assert result.model_hash == model.hash.hex()

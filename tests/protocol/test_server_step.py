@@ -25,10 +25,10 @@ def test_the_plain_step_is_the_aggregate(rng):
 
 
 @pytest.mark.parametrize("momentum", [0, 0.5, 0.9])
-def test_on_a_steady_slope_it_is_a_heavy_ball_from_the_third_step_on(momentum):
-    expected = [2, 2]
-    while len(expected) < 30:
-        expected.append(2 + momentum * expected[-1])
+def test_on_a_steady_slope_it_is_a_heavy_ball_that_warms_up(momentum):
+    expected = [2]
+    for warmth in [0, 0.2, 0.4, 0.6, 0.8, *[1] * 24]:
+        expected.append(2 + warmth * momentum * expected[-1])
     assert steps(ServerStep(momentum, rate=2), [[1]] * 30).ravel() == pytest.approx(expected)
 
 
@@ -37,11 +37,11 @@ def test_on_a_steady_slope_it_is_a_heavy_ball_from_the_third_step_on(momentum):
     [([8, 1], [10, 1]), ([1, 1], [2, 1]), ([0, 1], [0, 1]), ([-3, 1], [-3, 1])],
 )
 def test_the_share_falls_as_the_aggregate_repeats_less_of_the_last_step(aggregate, step):
-    assert steps(HALF, [[4, 0], [4, 0], aggregate])[-1].tolist() == step
+    assert steps(HALF, [*[[0, 0]] * 6, [4, 0], aggregate])[-1].tolist() == step
 
 
 def test_a_model_that_stood_still_has_nothing_to_carry_on():
-    assert steps(HALF, [[1], [0], [1]]).ravel().tolist() == [1, 0, 1]
+    assert steps(HALF, [[1], [1], [0], [1]]).ravel().tolist() == [1, 1, 0, 1]
 
 
 def test_a_huge_step_that_a_poisoner_got_through_is_not_repeated(rng):
@@ -66,15 +66,15 @@ def test_statistics_and_untrained_tensors_get_neither_rate_nor_momentum():
     plain, fast = ends
     assert fast.layout == plain.layout
     for name, tensor in fast.tensors.items():
-        assert tensor == pytest.approx(1.75 if name in ("weight", "tied") else plain.tensors[name])
+        assert tensor == pytest.approx(1.55 if name in ("weight", "tied") else plain.tensors[name])
 
 
 def test_momentum_takes_no_positive_buffer_below_zero():
     trajectory = Trajectory(Model.of({"own_variance": np.ones(1), "weight": np.zeros(1)}), HALF)
-    for _ in range(6):
+    for _ in range(9):
         trajectory = trajectory.after(np.array([-0.8 * trajectory.model.vector[0], 1]))
         assert trajectory.model.vector[0] > 0
-    assert trajectory.model.vector[1] > 9
+    assert trajectory.model.vector[1] > 11
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -90,7 +90,7 @@ def test_the_bytes_are_those_of_python_floats_added_in_order(rng, dtype):
 
     model, previous = Model.of({"weight": now}), Model.of({"weight": before})
     expected = model.moved_by(np.array([g + share * d for g, d in zip(update, last, strict=True)]))
-    moved = Trajectory(model, ServerStep(0.7, 1.3), 2, previous).after(aggregate).model
+    moved = Trajectory(model, ServerStep(0.7, 1.3), 9, previous).after(aggregate).model
     assert moved.data == expected.data
 
 

@@ -132,9 +132,8 @@ def test_a_run_resumes_for_one_more_round(stored, expected, copy, name, monkeypa
 def test_a_run_cannot_be_resumed_with_momentum(copy, monkeypatch):
     monkeypatch.chdir(copy)
     resume = ["simulate", "--resume", "--out", "runs/plaintext"]
-    status, text = command(*resume, "--set=server.momentum=0.5")
-    assert status != 0
-    assert "has server.momentum=0" in text
+    with pytest.raises(fl_chain.InputError, match=r"has server\.momentum=0\.0, not 0\.5"):
+        command(*resume, "--set=server.momentum=0.5")
 
 
 def test_the_marks_verify_and_the_claim_holds_as_before(expected, copy, monkeypatch):
