@@ -26,7 +26,7 @@ SITES, LONGEST, TESTED = 6, 32, 128
 ENCODER = "distilbert/distilbert-base-uncased"
 
 
-def classify(rows: list[dict[str, str]], name: str = ENCODER, rounds: int = 3) -> fl_chain.Run:
+def classify(rows: list[dict[str, str]], name: str = ENCODER, rounds: int = 5) -> fl_chain.Run:
     tokeniser = AutoTokenizer.from_pretrained(name)
     collate = DataCollatorWithPadding(tokeniser)
     data = Dataset.from_list(rows).select_columns(["text", "label"]).class_encode_column("label")
@@ -56,7 +56,7 @@ def classify(rows: list[dict[str, str]], name: str = ENCODER, rounds: int = 3) -
         train={
             "optimiser": "adamw",
             "batch": 8,
-            "steps": 4,
+            "steps": 6,
             "collate": collate,
             "evaluate": evaluate,
         },
@@ -80,5 +80,5 @@ if __name__ == "__main__":
             rows = list(csv.DictReader(file))
     else:
         rows = help_pages()
-    run = classify(rows, name or ENCODER, int(rounds or 3))
+    run = classify(rows, name or ENCODER, int(rounds or 5))
     print(f"accuracy {run.accuracy:.1%}, worst recall {run.metrics['worst_recall']:.1%}")

@@ -61,7 +61,7 @@ def choose_objective(
         argument, outputs = own
         value = one_number(find_loss(outputs), "the model")
         reading = _reading_by_loss(recipe, value, outputs, targets, everyone)
-        if reading and reading.shift and _repeats_inputs(trial, 1):
+        if reading and reading.shift and repeats_inputs(trial, 1):
             raise InputError(
                 "the labels are the next tokens, and the model's own loss shifts them again: let "
                 "labels equal input_ids, or set train.loss=cross-entropy"
@@ -72,7 +72,7 @@ def choose_objective(
             f"the data has no targets, and the model returns no loss: give {PAIRS} (a language "
             "model's labels are its input_ids), or set train.step"
         )
-    if own and _repeats_inputs(trial, 0):
+    if own and repeats_inputs(trial, 0):
         found = _reading_by_loss(recipe, find_loss(own[1]), own[1], targets, everyone)
         if found and found.shift:
             raise InputError(
@@ -130,7 +130,7 @@ def _own_loss(
     return argument, outputs
 
 
-def _repeats_inputs(trial: Batch, shift: int) -> bool:
+def repeats_inputs(trial: Batch, shift: int) -> bool:
     """Whether the targets are the input tokens that come `shift` places later, and only those."""
     inputs, targets = trial
 
@@ -157,6 +157,8 @@ def _users(
     """The objective for a user's loss. Its reading serves the scores, and refuses nothing."""
     kind = type(loss) if isinstance(loss, nn.Module) else bare(loss)
     alike = next((name for name, kinds in _ALIKE.items() if kind in kinds), None)
+    if alike == "mse" and recipe.task == "classification":
+        alike = None
     if is_torchs(loss) and alike and isinstance(targets, Tensor):
         ignored = getattr(loss, "keywords", vars(loss)).get("ignore_index", recipe.ignore_index)
         given = "probabilities" if kind in _PROBABILITY_LOSSES else recipe.outputs

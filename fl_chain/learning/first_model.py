@@ -11,6 +11,7 @@ from fl_chain.errors import InputError
 from fl_chain.learning import state
 from fl_chain.learning.batches import tensors_in
 from fl_chain.learning.calling import find_scores
+from fl_chain.learning.choosing import repeats_inputs
 from fl_chain.learning.examples import Examples
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.modes import outermost
@@ -97,15 +98,23 @@ def _trial_notes(learner: Learner, examples: Examples) -> list[str]:
     inputs, targets = batch
     if unused := learner.caller.left_out(inputs):
         notes.append(f"the model has no argument for {_listed(unused)}, which it does not get")
-    loss = objective.function
+    loss, reading = objective.function, objective.reading
+    if (
+        loss != "model"
+        and reading
+        and reading.classes
+        and not reading.shift
+        and repeats_inputs(batch, 0)
+    ):
+        notes.append("the targets are the inputs, unshifted, so the model learns to copy them")
     if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
         notes.append("train.loss has parameters, which do not train: make them the model's")
-    if objective.function == "model" or is_torchs(objective.function):
+    if loss == "model" or is_torchs(loss):
         return notes
     with torch.no_grad():
         outputs = learner.forward(module, batch)
     scores = find_scores(outputs)
-    if isinstance(objective.function, str):
+    if isinstance(loss, str):
         if any(t is not scores and t.ndim == 0 for t in tensors_in(outputs)[1:]):
             notes.append("the model also returns a single number, which the loss leaves out")
     elif scores is not None and isinstance(targets, Tensor) and _broadcasts(scores, targets):

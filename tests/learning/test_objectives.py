@@ -314,3 +314,16 @@ def test_only_a_run_from_version_1_may_settle_its_loss_as_it_resumes(tmp_path):
     del summary["settings"]["train.outputs"]
     (tmp_path / "summary.json").write_text(json.dumps(summary))
     assert len(resume(2).rounds) == 2
+
+
+def test_a_users_loss_that_teaches_copying_is_kept_and_named(capsys):
+    given = {"train.loss": nn.CrossEntropyLoss(), "train.rate": 9, "progress": True}
+    data = TOKENS[:, :5], TOKENS[:, :5]
+    assert train(Bigram(named), [data] * 3, data, **given).accuracy == 1
+    assert "learns to copy" in capsys.readouterr().out
+
+
+def test_a_stated_classifier_gets_an_accuracy_under_a_regressions_loss():
+    given = {"task": "classification", "train.loss": nn.MSELoss()}
+    run = train(linear, *mapped(lambda x, y: (x, functional.one_hot(y, 4))), **given)
+    assert (run.accuracy > 0.85, run.r2) == (True, None)
