@@ -38,7 +38,7 @@ Change = Callable[[Tensor], Tensor]
 @cache
 def mnist() -> list[tuple[Tensor, Tensor]]:
     """12,000 training images and 2,000 test images, with their labels."""
-    data = fl_chain.load_data("mnist", clients=5)
+    data: Any = fl_chain.load_data("mnist", clients=5)
     parts = (
         [part[i] for i in range(n)] for part, n in ((data.clients[0], 12_000), (data.test, 2000))
     )
@@ -84,7 +84,7 @@ def curve(x: Tensor) -> Tensor:
 
 
 def ring(x: Tensor) -> Tensor:
-    return (x.norm(dim=1) > 1.2).long()
+    return torch.gt(x.norm(dim=1), 1.2).long()
 
 
 def ring_network() -> nn.Module:

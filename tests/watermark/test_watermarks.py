@@ -247,8 +247,8 @@ def test_with_everything_on_the_marks_verify_and_the_audit_passes(tmp_path, monk
     """An attack, the filter, watermarks, a leakage budget and a lying edge."""
     publish = LocalFederation.publish
 
-    def with_a_liar(federation, model):
-        publish(federation, model)
+    def with_a_liar(federation, *models):
+        publish(federation, *models)
         turn(federation.edges[1], LyingEdge)
 
     monkeypatch.setattr(LocalFederation, "publish", with_a_liar)
