@@ -15,8 +15,8 @@ def record(tmp_path_factory, **settings):
     """A run with two sign-flippers, in which edge 3 lies."""
     folder, publish = tmp_path_factory.mktemp("runs") / MARKUP, LocalFederation.publish
 
-    def with_a_liar(federation, model):
-        publish(federation, model)
+    def with_a_liar(federation, *models):
+        publish(federation, *models)
         turn(federation.edges[3], LyingEdge)
 
     with pytest.MonkeyPatch.context() as patch:
