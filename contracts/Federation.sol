@@ -2,6 +2,7 @@
 pragma solidity ^0.8.24;
 
 import {IFederation} from "./IFederation.sol";
+import {IRemembering, Notes} from "./IRemembering.sol";
 import {IRule} from "./IRule.sol";
 import {Roster} from "./Roster.sol";
 import {Rounds} from "./Rounds.sol";
@@ -9,6 +10,7 @@ import {Lineup, Weigher, Weighing} from "./Weigher.sol";
 import {Bitmap} from "./libraries/Bitmap.sol";
 import {Measurements} from "./libraries/Measurements.sol";
 import {RawBytes} from "./libraries/RawBytes.sol";
+import {Seats} from "./libraries/Seats.sol";
 
 /// @notice A federation whose distances are public, and whose rule runs on the chain.
 /// @dev `Rounds` has every other step. The verdict's arithmetic is in `Weigher`, which this
@@ -20,13 +22,20 @@ contract Federation is IFederation, Rounds {
 
     address public immutable WEIGHER;
     IRule private immutable RULE;
+    bool private immutable REMEMBERS;
 
     /// @dev The hash of the state that the rule paused with, or zero.
     mapping(uint256 round => bytes32) private _ruleStates;
+    /// @dev The rule's `Notes`. Four clients' share a slot, by id.
+    uint256 private _common;
+    uint64[2 ** 16] private _notes;
 
     constructor(Roster roster) Rounds(roster, false) {
         (,,, RULE) = roster.charter();
         WEIGHER = address(new Weigher());
+        (bool answered, bytes memory answer) =
+            address(RULE).staticcall(abi.encodeCall(IRemembering.remembers, ()));
+        REMEMBERS = answered && keccak256(answer) == keccak256(abi.encode(true));
     }
 
     function filter(
@@ -57,6 +66,13 @@ contract Federation is IFederation, Rounds {
         return (VERSION, false);
     }
 
+    function notesOf(uint256[] memory ids) public view returns (Notes memory notes) {
+        notes = Notes(_common, new uint64[](ids.length));
+        for (uint256 i = 0; i < ids.length; ++i) {
+            notes.clients[i] = _notes[ids[i]];
+        }
+    }
+
     /// @dev Rejects the clients whose proof or length is wrong, and says who is left.
     /// @param announce Whether to log and count the rejections. A resumed filter has done so.
     function _screen(uint256 cohort, bytes calldata measurements, bool announce)
@@ -65,6 +81,7 @@ contract Federation is IFederation, Rounds {
     {
         (lineup.seats, lineup.clients, lineup.edges) = (_seats, _clientCount, _edgeCount);
         (lineup.hostile, lineup.cohort, lineup.accepted) = (_hostile, cohort, cohort);
+        lineup.remembers = REMEMBERS;
         uint256[] memory seats = cohort.members();
         for (uint256 position = 0; position < seats.length; ++position) {
             string memory fault = Measurements.fault(measurements, position);
@@ -86,7 +103,9 @@ contract Federation is IFederation, Rounds {
 
         bytes32 hash = keccak256(abi.encode(_sealOf(round), weighing.weights, weighing.step));
         _beginOpening(round, accepted, hash);
-        emit WeightsFixed(number, hash, weighing.weights, weighing.step, weighing.capped);
+        uint256 capped = weighing.capped;
+        emit WeightsFixed(number, hash, weighing.weights, weighing.step, capped != 0);
+        if (capped != 0) emit WeightsCapped(number, capped.members());
     }
 
     /// @dev Gives the declared norms, by seat. Reverts unless these are the round's records.
@@ -101,15 +120,29 @@ contract Federation is IFederation, Rounds {
         _match(chained, _records);
     }
 
-    /// @dev Calls the rule, and applies the crowd floor. A rule's revert is passed on as it is.
+    /// @dev Calls the rule, applies the crowd floor, and keeps the rule's notes. A rule's revert is
+    /// passed on as it is.
     function _weigh(
         Lineup memory lineup,
         uint256[] memory norms,
         bytes calldata measurements,
         bytes calldata state
-    ) private view returns (Weighing memory) {
-        bytes memory judge =
-            WEIGHER.read(abi.encodeCall(Weigher.encodeJudge, (lineup, norms, measurements, state)));
-        return Weigher(WEIGHER).weigh(lineup, address(RULE).read(judge));
+    ) private returns (Weighing memory weighing) {
+        uint256[] memory ids = (REMEMBERS ? lineup.accepted : 0).members();
+        for (uint256 i = 0; i < ids.length; ++i) {
+            ids[i] = Seats.idIn(_clientIn(ids[i]));
+        }
+        bytes memory judge = WEIGHER.read(
+            abi.encodeCall(Weigher.encodeJudge, (lineup, norms, measurements, state, notesOf(ids)))
+        );
+        weighing = Weigher(WEIGHER).weigh(lineup, address(RULE).read(judge));
+        if (!REMEMBERS || !weighing.floorMet) return weighing;
+
+        Notes memory notes = weighing.notes;
+        _common = notes.common;
+        for (uint256 i = 0; i < ids.length; ++i) {
+            _notes[ids[i]] = notes.clients[i];
+        }
+        emit NotesWritten(_number, notes.common, notes.clients);
     }
 }

@@ -177,9 +177,7 @@ abstract contract Rounds is IRounds, EIP712 {
             INTERPOLATOR.read(abi.encodeCall(Interpolator.reconstruct, (agreed, posted)));
         _chunkHashes[agreed.chunk] = keccak256(values);
         round.resolved |= uint8(1 << agreed.chunk);
-        if (round.resolved == _chunks(Measurements.size(round.cohort.count())).everyone()) {
-            round.stage = Phase.Filtering;
-        }
+        if (round.resolved == _chunksOf(round).everyone()) round.stage = Phase.Filtering;
         emit DistancesReconstructed(number, agreed.chunk, agreed.edges, agreed.witnesses, values);
         _afterResolve(round, agreed.chunk, values);
     }
@@ -440,7 +438,7 @@ abstract contract Rounds is IRounds, EIP712 {
     }
 
     /// @dev The client in `seat`, as `Seats` packs it.
-    function _clientIn(uint256 seat) private view returns (uint256) {
+    function _clientIn(uint256 seat) internal view returns (uint256) {
         return _seats.clientWord(_edgeCount, seat);
     }
 
@@ -484,15 +482,19 @@ abstract contract Rounds is IRounds, EIP712 {
         return (length + CHUNK_BYTES - 1) / CHUNK_BYTES;
     }
 
+    function _chunksOf(Round storage round) internal view returns (uint256) {
+        return _chunks(Measurements.postSize(round.cohort.count()));
+    }
+
     function _chunkHash(bytes calldata values, uint256 chunk) internal view returns (bytes32) {
         uint256 size = CHUNK_BYTES;
         bytes calldata rest = values[chunk * size:];
         return keccak256(rest.length > size ? rest[:size] : rest);
     }
 
-    /// @dev Reverts unless `values` has a row for each of `clients`.
+    /// @dev Reverts unless `values` is a whole post for so many `clients`.
     function _checkLength(bytes calldata values, uint256 clients) internal pure {
-        uint256 expected = Measurements.size(clients);
+        uint256 expected = Measurements.postSize(clients);
         if (values.length != expected) revert WrongLength(values.length, expected);
     }
 

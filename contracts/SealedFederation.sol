@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 pragma solidity ^0.8.24;
 
+import {IRounds} from "./IRounds.sol";
+import {IRule} from "./IRule.sol";
 import {ISealedFederation} from "./ISealedFederation.sol";
 import {Roster} from "./Roster.sol";
 import {Rounds} from "./Rounds.sol";
@@ -40,7 +42,11 @@ contract SealedFederation is ISealedFederation, Rounds {
         if (PREDECESSOR == address(0)) return;
         // A public predecessor has no such function, and no memory.
         try ISealedFederation(PREDECESSOR).sealedStatus() returns (SealedStatus memory last) {
-            (_memoryHash, _previousModel) = (last.memoryHash, last.previousModel);
+            _previousModel = last.previousModel;
+            // One rule's notes mean nothing to another.
+            if (_ruleHash(roster) == _ruleHash(IRounds(PREDECESSOR).ROSTER())) {
+                _memoryHash = last.memoryHash;
+            }
         } catch {} // solhint-disable-line no-empty-blocks
     }
 
@@ -164,6 +170,11 @@ contract SealedFederation is ISealedFederation, Rounds {
         }
     }
 
+    function _ruleHash(Roster roster) private view returns (bytes32) {
+        (,,, IRule rule) = roster.charter();
+        return address(rule).codehash;
+    }
+
     function _currentProgress() private view returns (Progress memory progress) {
         progress = _progress;
         if (progress.number != _number) progress = Progress(_number, 0, 0);
@@ -172,7 +183,7 @@ contract SealedFederation is ISealedFederation, Rounds {
     /// @dev One hash of the round's members and terms, and of its padded measurements.
     function _inputsOf(Round storage round) private view returns (bytes32 inputs) {
         inputs = _seatingHash(round);
-        uint256 chunks = _chunks(Measurements.size(round.cohort.count()));
+        uint256 chunks = _chunksOf(round);
         for (uint256 chunk = 0; chunk < chunks; ++chunk) {
             inputs = keccak256(abi.encode(inputs, _chunkHashes[chunk]));
         }

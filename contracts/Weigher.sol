@@ -2,6 +2,7 @@
 pragma solidity ^0.8.24;
 
 import {IFederation} from "./IFederation.sol";
+import {Course, IRemembering, Notes} from "./IRemembering.sol";
 import {Cohort, IRule, Verdict} from "./IRule.sol";
 import {Bitmap} from "./libraries/Bitmap.sol";
 import {CrowdFloor} from "./libraries/CrowdFloor.sol";
@@ -14,6 +15,7 @@ import {Seats} from "./libraries/Seats.sol";
 /// @param hostile How many of the round's clients may be hostile (f).
 /// @param cohort The cohort's seats, as a bitmap.
 /// @param accepted The same, without the rejected clients.
+/// @param remembers Whether the rule is an `IRemembering`.
 struct Lineup {
     address seats;
     uint256 clients;
@@ -21,13 +23,15 @@ struct Lineup {
     uint256 hostile;
     uint256 cohort;
     uint256 accepted;
+    bool remembers;
 }
 
 /// @notice A rule's answer, by seat and under the crowd floor.
 /// @param nextState Empty unless the rule paused, in which case the other fields are empty.
 /// @param flagged The seats of the flagged clients, in the rule's order, as are their `scores`.
 /// @param weights One for each seat. Unusable unless `floorMet`.
-/// @param capped Whether the crowd floor lowered the largest weights.
+/// @param capped The seats whose weights the crowd floor lowered, as a bitmap.
+/// @param notes Empty unless the rule remembers.
 struct Weighing {
     bytes nextState;
     uint256[] flagged;
@@ -35,7 +39,8 @@ struct Weighing {
     uint256[] weights;
     uint256 step;
     bool floorMet;
-    bool capped;
+    uint256 capped;
+    Notes notes;
 }
 
 /// @notice Prepares a rule's input, and turns its verdict into a round's weights. A rule knows only
@@ -49,19 +54,26 @@ contract Weigher {
     using Bitmap for uint256;
     using Seats for address;
 
-    /// @notice Returns, as raw bytes, the calldata of `IRule.judge` for the accepted clients.
+    /// @notice Returns, as raw bytes, the calldata that asks the rule about the accepted clients.
     /// @param norms The declared norms, by seat.
     /// @param measurements Of the whole cohort.
     function encodeJudge(
         Lineup calldata lineup,
         uint256[] calldata norms,
         bytes calldata measurements,
-        bytes calldata state
+        bytes calldata state,
+        Notes calldata notes
     ) external view {
-        RawBytes.reply(abi.encodeCall(IRule.judge, (_cohort(lineup, norms, measurements), state)));
+        (Cohort memory cohort, uint256[] memory positions) = _cohort(lineup, norms);
+        uint256 measured = lineup.cohort.count();
+        cohort.measurements =
+            Measurements.keep(measurements[:Measurements.size(measured)], positions);
+        if (!lineup.remembers) RawBytes.reply(abi.encodeCall(IRule.judge, (cohort, state)));
+        Course memory course = _course(measurements, measured, positions);
+        RawBytes.reply(abi.encodeCall(IRemembering.judgeWithNotes, (cohort, course, notes)));
     }
 
-    /// @notice Reads what `IRule.judge` returned, and applies the crowd floor. Reverts if the
+    /// @notice Reads what the rule returned, and applies the crowd floor. Reverts if the
     /// verdict breaks `IRule`'s limits.
     function weigh(Lineup calldata lineup, bytes calldata answer)
         external
@@ -69,10 +81,15 @@ contract Weigher {
         returns (Weighing memory weighing)
     {
         Verdict memory verdict;
-        (weighing.nextState, verdict) = abi.decode(answer, (bytes, Verdict));
-        if (weighing.nextState.length != 0) return weighing;
-
         uint256[] memory seats = lineup.accepted.members();
+        if (lineup.remembers) {
+            (verdict, weighing.notes) = abi.decode(answer, (Verdict, Notes));
+            if (weighing.notes.clients.length != seats.length) revert IFederation.BadVerdict();
+        } else {
+            (weighing.nextState, verdict) = abi.decode(answer, (bytes, Verdict));
+            if (weighing.nextState.length != 0) return weighing;
+        }
+
         if (verdict.weights.length != seats.length || verdict.step >> 96 != 0) {
             revert IFederation.BadVerdict();
         }
@@ -92,14 +109,27 @@ contract Weigher {
         (weighing.weights, weighing.step) = (weights, verdict.step);
     }
 
-    function _cohort(Lineup calldata lineup, uint256[] calldata norms, bytes calldata measurements)
+    function _course(bytes calldata measurements, uint256 measured, uint256[] memory positions)
+        private
+        pure
+        returns (Course memory course)
+    {
+        course.headings = new int256[](positions.length);
+        for (uint256 i = 0; i < positions.length; ++i) {
+            course.headings[i] = Measurements.heading(measurements, measured, positions[i]);
+        }
+        (course.most, course.slope) = Measurements.momentum(measurements);
+    }
+
+    /// @dev The cohort but for its measurements, and the accepted clients' positions among those.
+    function _cohort(Lineup calldata lineup, uint256[] calldata norms)
         private
         view
-        returns (Cohort memory cohort)
+        returns (Cohort memory cohort, uint256[] memory positions)
     {
         (address seats, uint256 edges) = (lineup.seats, lineup.edges);
         uint256 count = lineup.accepted.count();
-        uint256[] memory positions = new uint256[](count);
+        positions = new uint256[](count);
         cohort.hostile = lineup.hostile;
         (cohort.norms, cohort.sizes) = (new uint256[](count), new uint256[](count));
         // `position` counts the whole cohort, as the measurements do, and `i` the accepted alone.
@@ -116,6 +146,5 @@ contract Weigher {
                 if (lineup.cohort.has(seat)) ++position;
             }
         }
-        cohort.measurements = Measurements.keep(measurements, positions);
     }
 }

@@ -18,29 +18,29 @@ library CrowdFloor {
     /// @notice Turns proportions into integer weights that meet the floor, in place. There must be
     /// at least `hostile + 3` of them, each below 2^192.
     /// @return met False when fewer than `hostile + 3` are positive; `weights` is then unusable.
-    /// @return capped Whether the largest had to be lowered.
+    /// @return capped The positions that had to be lowered, as a bitmap.
     function enforce(uint256[] memory weights, uint256 hostile)
         internal
         pure
-        returns (bool met, bool capped)
+        returns (bool met, uint256 capped)
     {
         uint256 largest;
         (largest, capped) = _cap(weights, hostile);
-        if (largest == 0) return (false, false);
+        if (largest == 0) return (false, 0);
         unchecked {
             for (uint256 i = 0; i < weights.length; ++i) {
                 weights[i] = (2 * MAX_WEIGHT * weights[i] + largest) / (2 * largest);
             }
         }
-        (, bool cappedAfterRounding) = _cap(weights, hostile);
-        return (true, capped || cappedAfterRounding);
+        (, uint256 cappedAfterRounding) = _cap(weights, hostile);
+        return (true, capped | cappedAfterRounding);
     }
 
     /// @dev Lowers the largest weights to the greatest common cap that meets the floor.
     function _cap(uint256[] memory weights, uint256 hostile)
         private
         pure
-        returns (uint256 largest, bool capped)
+        returns (uint256 largest, uint256 capped)
     {
         unchecked {
             uint256 squares = 0;
@@ -51,15 +51,15 @@ library CrowdFloor {
             }
             // The usual case: with such a total, the floor holds however the weights rank.
             bool exact = largest >> SQUARED_BITS == 0;
-            if (exact && squares >= (hostile + 3) * largest * largest) return (largest, false);
+            if (exact && squares >= (hostile + 3) * largest * largest) return (largest, 0);
         }
         (uint256 cap, uint256 shift) = _greatestCap(weights, hostile);
-        if (largest >> shift <= cap) return (largest, false);
+        if (largest >> shift <= cap) return (largest, 0);
         cap <<= shift;
         for (uint256 i = 0; i < weights.length; ++i) {
-            if (weights[i] > cap) weights[i] = cap;
+            if (weights[i] > cap) (weights[i], capped) = (cap, capped | (1 << i));
         }
-        return (cap, true);
+        return (cap, capped);
     }
 
     /// @dev Let u be the largest weight after the first f + 1, and `rest` the sum of the squares of

@@ -3,11 +3,39 @@ pragma solidity ^0.8.24;
 
 /// @notice The layout of what edges measure, as shares and once reconstructed: 8-byte words, a row
 /// for each client. Row i holds |x_i|², two validity values, then |x_i − x_j|² for each j < i.
+/// After the rows come each client's heading, and one word on the momentum; see `Course`. A rule's
+/// `Cohort` has the rows alone.
 library Measurements {
     /// @dev An honest direction has this length, up to rounding.
     uint256 internal constant UNIT = 2 ** 23 - 2 ** 15;
     uint256 private constant MIN_SQUARED_NORM = (2 ** 23 - 2 ** 16) ** 2;
     uint256 private constant MAX_SQUARED_NORM = (2 ** 23) ** 2;
+    uint256 private constant P = 2 ** 61 - 1;
+
+    /// @notice The bytes of a whole post: the rows, the headings and the momentum.
+    function postSize(uint256 clients) internal pure returns (uint256) {
+        unchecked {
+            return size(clients) + 8 * clients + 8;
+        }
+    }
+
+    /// @notice Client i's heading, in a whole post of `clients` rows.
+    function heading(bytes calldata values, uint256 clients, uint256 i)
+        internal
+        pure
+        returns (int256)
+    {
+        unchecked {
+            uint256 word = uint64(bytes8(values[size(clients) + 8 * i:]));
+            return int256(word > P / 2 ? word - P : word);
+        }
+    }
+
+    /// @notice `Course.most` and `Course.slope`, from a whole post.
+    function momentum(bytes calldata values) internal pure returns (uint16 most, uint24 slope) {
+        uint256 word = uint64(bytes8(values[values.length - 8:]));
+        return (uint16(word), uint24(word >> 16));
+    }
 
     /// @notice The bytes that `clients` rows take, which is also where the next row starts.
     function size(uint256 clients) internal pure returns (uint256) {

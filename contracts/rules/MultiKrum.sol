@@ -9,6 +9,7 @@ import {Measurements} from "../libraries/Measurements.sol";
 /// @notice Multi-Krum (Blanchard, El Mhamdi, Guerraoui and Stainer, 2017). An update's score is the
 /// sum of its m − f − 2 smallest squared distances; the m − f lowest, and never fewer than f + 3,
 /// are averaged. The others are flagged with their root-mean-square distance to those neighbours.
+/// No update counts as longer than twice the (f + 1)th largest norm.
 contract MultiKrum is IRule {
     /// @dev A score stays below 2^247, so its position fits beneath it and breaks ties.
     uint256 private constant POSITION_BITS = 7;
@@ -31,13 +32,14 @@ contract MultiKrum is IRule {
         uint256[] memory ranking = _scores(cohort);
         Ranks.moveLargestToEnd(ranking, count - kept);
 
+        uint256 longest = 2 * Ranks.smallest(cohort.norms, count - cohort.hostile - 1);
         verdict.weights = new uint256[](count);
         verdict.flags = new Flag[](count - kept);
         for (uint256 rank = 0; rank < count; ++rank) {
             uint256 position = ranking[rank] % (1 << POSITION_BITS);
             if (rank < kept) {
-                verdict.weights[position] = cohort.norms[position];
-                verdict.step += cohort.norms[position];
+                verdict.weights[position] = Math.min(cohort.norms[position], longest);
+                verdict.step += verdict.weights[position];
             } else {
                 uint256 mean = (ranking[rank] >> POSITION_BITS) / (count - cohort.hostile - 2);
                 verdict.flags[rank - kept] = Flag(position, Math.sqrt(mean) / Measurements.UNIT);

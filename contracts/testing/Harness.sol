@@ -115,7 +115,7 @@ contract Harness {
     function crowdFloor(uint256[] calldata proportions, uint256 hostile)
         external
         pure
-        returns (bool met, bool capped, uint256[] memory weights)
+        returns (bool met, uint256 capped, uint256[] memory weights)
     {
         weights = proportions;
         (met, capped) = CrowdFloor.enforce(weights, hostile);

@@ -15,6 +15,7 @@ OUTCOME_EVENTS = (
     "ClientRejected",
     "ClientFlagged",
     "WeightsFixed",
+    "WeightsCapped",
     "VerdictFixed",
 )
 
@@ -34,8 +35,8 @@ class Outcome(StrEnum):
 @dataclass(frozen=True)
 class ClientOutcome:
     """One client in one round. `rejection` says why a rejected one was, `score` belongs to a
-    flagged one, and `weight_fraction` is None until the round has weights. A sealed round shows
-    neither without its viewing key."""
+    flagged one, and `weight_fraction` is None until the round has weights. `is_capped` says that
+    the crowd floor lowered it. A sealed round shows none of these without its viewing key."""
 
     id: ClientId
     seat: Seat
@@ -44,6 +45,7 @@ class ClientOutcome:
     rejection: str | None
     score: float | None
     weight_fraction: float | None
+    is_capped: bool
 
 
 class Outcomes:
@@ -66,6 +68,7 @@ class Outcomes:
                 rejection=rejected.get(seat),
                 score=None if log.hides_verdict else scores.get(seat),
                 weight_fraction=self.weight_fractions[seat] if self.weight_fractions else None,
+                is_capped=weights is not None and seat in weights.capped,
             )
             for seat in seating.seats
         ]
@@ -77,6 +80,10 @@ class Outcomes:
     def of(self, account: Address) -> ClientOutcome | None:
         """This account's outcome, or None if the round did not invite it."""
         return self._by_account.get(account)
+
+    @property
+    def capped(self) -> list[ClientId]:
+        return sorted(client.id for client in self if client.is_capped)
 
     def ids(self, outcome: Outcome) -> list[ClientId]:
         return sorted(client.id for client in self if client.outcome == outcome)

@@ -12,6 +12,7 @@ from fl_chain.protocol.encoding import ONE, Floats
 from fl_chain.protocol.measurements import Measurements
 from fl_chain.protocol.parameters import Seat, Seating
 from fl_chain.protocol.sealing import Record
+from fl_chain.protocol.verdict import Notes
 from fl_chain.protocol.viewing import ViewingKey
 from fl_chain.protocol.weighing import Filtering, Weights
 
@@ -119,8 +120,19 @@ class RoundLog:
     @property
     def weights(self) -> Weights | None:
         for args in self.args("WeightsFixed"):
-            return Weights(args["weights"], args["step"], args["capped"])
+            integers = args["weights"]
+            # Version 1 says only that the largest were lowered.
+            largest = [s for s, w in enumerate(integers) if args["capped"] and w == max(integers)]
+            capped = self._last("WeightsCapped", "clients", largest)
+            return Weights(integers, args["step"], tuple(capped))
         return None
+
+    @property
+    def notes(self) -> Notes | None:
+        """What a public round's rule wrote on the accepted clients, if it remembers."""
+        return next(
+            (Notes(a["common"], list(a["clients"])) for a in self.args("NotesWritten")), None
+        )
 
     @property
     def weights_hash(self) -> bytes | None:

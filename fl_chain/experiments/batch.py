@@ -89,9 +89,13 @@ def run_all(
         raise InputError(f"{folder} holds something else: choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
     stored = list(_read(path))
-    if any("server" not in key.model_fields_set for key, _ in stored):  # version 1 began it
-        runs = [settings.continuing() for settings in runs]
-    known = {key.continuing(): metrics for key, metrics in stored if _serves(metrics, key, curves)}
+    if any(_is_of_version_1(key) for key, _ in stored):
+        runs = [settings.continuing({}) for settings in runs]
+    known = {
+        key.continuing({}) if _is_of_version_1(key) else key: metrics
+        for key, metrics in stored
+        if _serves(metrics, key, curves)
+    }
     missing = list(dict.fromkeys(settings for settings in runs if settings not in known))
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
@@ -106,6 +110,10 @@ def run_all(
                     journal.write(json.dumps(entry) + "\n")
             bar.advance(task)
     return [known[settings] for settings in runs]
+
+
+def _is_of_version_1(stored: SimulationSettings) -> bool:
+    return "server" not in stored.model_fields_set
 
 
 def _serves(metrics: Metrics, settings: SimulationSettings, curves: bool) -> bool:

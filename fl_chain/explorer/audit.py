@@ -20,12 +20,13 @@ from fl_chain.explorer.round_audit import RoundAudit
 from fl_chain.explorer.rule_check import RuleCheck, rule_check
 from fl_chain.explorer.succession_audit import SuccessionAudit
 from fl_chain.explorer.verdict_audit import (
+    memories,
     rejection_mismatches,
     silent_calls,
     verdict_block,
     verdict_mismatches,
 )
-from fl_chain.protocol.memory import NO_MEMORY
+from fl_chain.protocol.memory import NO_MEMORY, Memory
 from fl_chain.runs import MODEL
 
 
@@ -148,17 +149,22 @@ def _audit_verdicts(report: Report, history: History) -> None:
                     f"that the rule is fl-chain's {history.rule}: its code is no release's, so any "
                     "verdict that was checked was compared with that rule's twin as well"
                 )
-            for past in (past for past in due if not past.is_hidden):
-                with _reading(report, past):
-                    _audit_verdict(report, past, rule, due[past])
+            for past, memory in memories(history.rounds.values()):
+                if past in due and not past.is_hidden:
+                    with _reading(report, past):
+                        _audit_verdict(report, past, rule, due[past], memory)
     except (FlChainError, DecodingError) as error:
         report.unchecked.append(f"verdicts, as the rule's code could not be run: {error}")
     report.unchecked_verdicts = len(due) - report.verdicts - report.sealed_verdicts
 
 
-def _audit_verdict(report: Report, past: Round, rule: RuleCheck, block: int) -> None:
+def _audit_verdict(
+    report: Report, past: Round, rule: RuleCheck, block: int, memory: Memory
+) -> None:
     judges = rule.judges(block).items()
-    found = [text for name, judge in judges for text in verdict_mismatches(past, name, judge)]
+    found = [
+        text for name, judge in judges for text in verdict_mismatches(past, name, judge, memory)
+    ]
     if found and not rule.twin and rule.lacks_state(block):
         report.unchecked.append(
             f"the verdict of round {past.number}: the rule gives another now, but it reads the "

@@ -15,7 +15,8 @@ from fl_chain.protocol.parameters import SEALED, VERSION_1, Kind, Seating
 
 _BRIEF_EVENTS = (
     *("RoundSealed", "ClientFlagged", "ClientRejected", "WeightsFixed", "FilteringWeakened"),
-    *("EdgeNamed", "RoundAborted", "ModelCommitted", "VerdictFixed"),
+    *("EdgeNamed", "RoundAborted", "ModelCommitted", "VerdictFixed", "WeightsCapped"),
+    "NotesWritten",
 )
 
 
@@ -82,8 +83,8 @@ class Round:
     @property
     def is_measured(self) -> bool:
         """Whether the contract has reconstructed all of the cohort's measurements."""
-        count = len(self.brief.cohort)
-        return count > 0 and len(self.log.packed_measurements) == packed_size(count)
+        count, packed = len(self.brief.cohort), self.log.packed_measurements
+        return count > 0 and len(packed) == packed_size(count, self.seating.kind)
 
     def memory_after(self, before: bytes | None) -> bytes | None:
         """The commitment to a sealed rule's memory that this round leaves to the next."""

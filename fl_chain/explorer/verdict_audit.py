@@ -1,16 +1,20 @@
 """Weighs a past round again, and compares that with the verdict on the chain."""
 
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 
+from fl_chain.errors import InputError
 from fl_chain.explorer.history import Round
 from fl_chain.explorer.ledger import Ledger
 from fl_chain.protocol.ballot import judge_sealed
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.parameters import Seat
 from fl_chain.protocol.viewing import ViewingKey
 from fl_chain.protocol.weighing import Judge, Terms, Weighing, weigh
 
 _VERDICT_EVENTS = (
-    *("WeightsFixed", "VerdictFixed"),
+    *("WeightsFixed", "VerdictFixed", "NotesWritten"),
     *("ClientFlagged", "FilteringWeakened", "ModelCommitted"),
 )
 # Each of these calls emits one of its events, if it succeeds.
@@ -64,26 +68,46 @@ def rejection_mismatches(past: Round) -> Iterator[str]:
         yield f"the proofs of {failed} fail, but {rejected} were rejected"
 
 
-def verdict_mismatches(past: Round, name: str, rule: Judge) -> Iterator[str]:
+def memories(rounds: Iterable[Round]) -> Iterator[tuple[Round, Memory]]:
+    """Each public round with the memory that it found, as the earlier rounds' events give it."""
+    memory = Memory()
+    for past in rounds:
+        yield past, memory
+        with suppress(InputError, ValueError, LookupError):  # the round's own audit reports it
+            memory = _memory_after(past, memory)
+
+
+def _memory_after(past: Round, memory: Memory) -> Memory:
+    log = past.brief
+    accepted = (past.seating.id_of(seat) for seat in log.cohort if seat not in log.rejected)
+    return memory.after(accepted, log.notes)
+
+
+def verdict_mismatches(past: Round, name: str, rule: Judge, memory: Memory) -> Iterator[str]:
     """Compares a measured round's flags and weights with those of `rule`, which goes by `name`.
-    A sealed round must have been unsealed."""
+    A sealed round must have been unsealed, and its key then stands in for `memory`."""
     log = past.log
     if past.unsealed:
         expected = yield from _sealed(past, name, rule, past.unsealed.verdict.key)
     else:
-        expected = yield from _public(past, name, rule)
+        expected = yield from _public(past, name, rule, memory)
     if expected.filtering != log.filtering:
         yield f"filtering was reported as {log.filtering}"
 
 
-def _public(past: Round, name: str, rule: Judge) -> Generator[str, None, Weighing]:
+def _public(past: Round, name: str, rule: Judge, memory: Memory) -> Generator[str, None, Weighing]:
     log, seating = past.log, past.seating
-    expected = weigh(rule, Terms.of(seating), log.norms, log.cohort, log.measurements)
+    expected = weigh(rule, Terms.of(seating), log.norms, log.cohort, log.measurements, memory)
     yield from _same_clients(past, f"{name} flags", expected.flags, log.flags)
     if expected.flags.keys() == log.flags.keys() and expected.flags != log.flags:
         yield f"{name} flags {seating.ids_of(log.flags)} too, but with other scores"
-    if expected.weights != log.weights:
+    ours, theirs = expected.weights, log.weights
+    if ours and theirs and seating.kind.version == 1:  # which does not say whom it capped
+        ours = replace(ours, capped=ours.capped and (theirs.capped or ours.capped))
+    if ours != theirs:
         yield f"the weights or the step on the chain are not {name}'s"
+    if expected.weights and expected.memory != _memory_after(past, memory):
+        yield f"the notes on the chain are not {name}'s"
     return expected
 
 

@@ -4,14 +4,15 @@
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
+from fl_chain.lab.defence import Context
 from fl_chain.lab.geometry import coordinates, lengths, unit
 from fl_chain.lab.view import View
-from fl_chain.protocol.encoding import Floats
+from fl_chain.protocol.encoding import UNIT, Floats
 
 # How much of a hostile update points the attack's way; private noise fills up the rest.
 _PURITIES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
@@ -23,12 +24,13 @@ class Stage:
     the same inner products.
 
     The attack tries to move the aggregate along `aim`. `filler` has a row for each attacker, to
-    make their updates differ.
+    make their updates differ. Stand-ins come with a `context` of their own.
     """
 
     honest: Floats
     aim: Floats
     filler: Floats
+    context: Context | None = None
 
     @property
     def mean(self) -> Floats:
@@ -43,9 +45,12 @@ class Stage:
         otherwise the real vectors."""
         if not view.defence.geometric:
             return self
-        rows = coordinates(np.vstack([self.honest, self.aim, self.filler]))
-        count = len(self.honest)
-        return Stage(rows[:count], rows[count], rows[count + 1 :])
+        course, count = view.context.course, len(self.honest)
+        rows = coordinates(np.vstack([self.honest, self.aim, self.filler, view.last_step * UNIT]))
+        if course.direction is not None:
+            course = replace(course, direction=np.rint(rows[-1]).astype(np.int64))
+        context = replace(view.context, course=course)
+        return Stage(rows[:count], rows[count], rows[count + 1 : -1], context)
 
 
 # One candidate attack: it builds the hostile updates from a stage's vectors.
@@ -56,7 +61,7 @@ def harm(view: View, stage: Stage, hostile: Floats) -> float:
     """Runs the rule with these hostile updates, and returns how far the aggregate moves along the
     aim."""
     updates = np.vstack([stage.honest, np.broadcast_to(hostile, (view.count, stage.aim.size))])
-    return float(view.defence(updates, view.context).update @ stage.aim)
+    return float(view.defence(updates, stage.context or view.context).update @ stage.aim)
 
 
 def worst(view: View, stage: Stage, recipes: Iterable[Candidate]) -> Floats:

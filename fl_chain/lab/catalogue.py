@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from fl_chain.config.functions import load_function, name_of
-from fl_chain.lab import adaptive, classic, fang, plaintext, twin, whitebox
+from fl_chain.lab import adaptive, classic, fang, patient, plaintext, twin, whitebox
 from fl_chain.lab.defence import Defence
 from fl_chain.lab.view import Attack
 from fl_chain.protocol.rules import RULES
@@ -35,6 +35,13 @@ ATTACKS: dict[str, Attack] = {
     "towards-outlier": adaptive.towards_outlier,
     "tiny-norm": adaptive.tiny_norm,
     "disguise": whitebox.disguise,
+    "masked-flip": patient.masked_flip,
+    "on-off": patient.on_off,
+    "come-and-go": patient.come_and_go,
+    "sleeper": patient.sleeper,
+    "newcomer": patient.newcomer,
+    "planner": patient.planner,
+    "single-out": patient.single_out,
 }
 
 # Reasons why a rule cannot run privately, for `Defence.not_private`.

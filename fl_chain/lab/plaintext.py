@@ -12,7 +12,7 @@ from fl_chain.protocol.encoding import Floats
 
 
 def fedavg(updates: Floats, context: Context) -> Aggregate:
-    return _weighted(updates, np.ones(len(updates)))
+    return _weighted(updates, np.array(context.sizes_of(len(updates)), np.float64))
 
 
 def krum(updates: Floats, context: Context) -> Aggregate:

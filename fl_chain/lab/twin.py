@@ -8,9 +8,11 @@ from fl_chain.errors import RoundFailed, UnusableUpdate
 from fl_chain.lab.defence import Aggregate, Context
 from fl_chain.protocol.encoding import Floats, encode
 from fl_chain.protocol.measurements import Measurements
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.parameters import ClientId, Seat
 from fl_chain.protocol.rules import Rule
 from fl_chain.protocol.weighing import Terms, weigh
+from fl_chain.sharing.field import embed
 from fl_chain.sharing.proof import VALIDITY_VALUES
 
 
@@ -27,20 +29,36 @@ def aggregate(rule: Rule, updates: Floats, context: Context) -> Aggregate:
         raise RoundFailed("too few clients took part")
 
     ids = list(map(ClientId, range(len(updates))))
-    terms = Terms(context.hostile, ids, sizes=[1] * len(updates))
+    terms = Terms(context.hostile, ids, context.sizes_of(len(updates)))
+    memory = Memory(b"", dict(zip(ids, context.notes.clients, strict=False)), context.notes.common)
+    last = context.course.direction
     # float64 is exact here: no sum of products of two directions reaches 2^47.
-    weighing = weigh(rule, terms, norms, cohort, measure(directions @ directions.T))
+    headings = directions @ last if last is not None and last.size == updates.shape[1] else None
+    measurements = measure(directions @ directions.T, headings, context.course.momentum)
+    weighing = weigh(rule, terms, norms, cohort, measurements, memory)
     if (weights := weighing.weights) is None:
         raise RoundFailed(weighing.failure)
     total = np.array([weights.integers[seat] for seat in cohort], np.float64) @ directions
-    fractions = np.array(weights.fractions)
-    return Aggregate(total * weights.scale, sorted(weighing.flags), fractions, weighing.filtering)
+    return Aggregate(
+        total * weights.scale,
+        sorted(weighing.flags),
+        np.array(weights.fractions),
+        weighing.filtering,
+        list(weights.capped),
+        weighing.memory.notes_on(ids),
+    )
 
 
-def measure(gram: Floats) -> Measurements:
+def measure(gram: Floats, headings: Floats | None = None, momentum: int = 0) -> Measurements:
     """The measurements of directions with these inner products, whose proofs all hold."""
     products = gram.astype(np.int64)
     squares = products.diagonal()
     distances = (squares[:, None] + squares - 2 * products).clip(min=0)
     validity = np.zeros((len(gram), VALIDITY_VALUES), np.uint64)
-    return Measurements(squares.astype(np.uint64), validity, distances.astype(np.uint64))
+    course = np.append(np.zeros(len(gram)) if headings is None else headings, momentum)
+    return Measurements(
+        squares.astype(np.uint64),
+        validity,
+        distances.astype(np.uint64),
+        embed(course.astype(np.int64)),
+    )

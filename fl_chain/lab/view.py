@@ -11,7 +11,7 @@ import numpy as np
 
 from fl_chain.errors import RoundFailed
 from fl_chain.lab.defence import Context, Defence
-from fl_chain.protocol.encoding import Floats
+from fl_chain.protocol.encoding import UNIT, Floats
 
 if TYPE_CHECKING:  # names are checked against the attacks before torch is loaded
     from fl_chain.lab.poison import Poison
@@ -24,7 +24,8 @@ class View:
 
     `known` holds the honest updates, `count` is the number of attackers, and `model` is the
     committed model's vector. `train(poison)` returns each attacker's update from training on its
-    own data, poisoned or, with None, as it is.
+    own data, poisoned or, with None, as it is. `context` is for the honest rows and then the
+    attackers'. This is round `round` of `rounds`.
     """
 
     known: Floats
@@ -34,6 +35,8 @@ class View:
     defence: Defence
     context: Context
     rng: np.random.Generator
+    round: int = 1
+    rounds: int = 1
 
     @property
     def honest(self) -> Floats:
@@ -49,6 +52,12 @@ class View:
     @cached_property
     def deviation(self) -> Floats:
         return np.asarray(self.honest.std(axis=0))
+
+    @cached_property
+    def last_step(self) -> Floats:
+        """The direction of the model's last step, of length 1; zero before the first."""
+        direction = self.context.course.direction
+        return np.zeros(self.model.size) if direction is None else direction / UNIT
 
     def noise(self) -> Floats:
         """Draws standard normal values, a row for each attacker."""

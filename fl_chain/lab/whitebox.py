@@ -1,9 +1,10 @@
-"""The strongest attack that we know against `spectral`.
+"""Attacks that search against the rule's own code.
 
-That rule discounts noise and copies, and cuts along a direction that many updates have in common.
-So here no two attackers look alike, and none adds noise: each uses a real update as its disguise,
-and a search against the rule itself tunes how hard each one pulls against the honest mean.
+No two attackers look alike, and none stands out: each uses a real update as its disguise, and a
+search tunes how hard each one pulls.
 """
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -16,29 +17,36 @@ _STEPS = 100
 
 
 def disguise(view: View) -> Floats:
-    """Starts from the most harmful of a few simple mixes, and improves it by random search."""
-    own = view.train(None)
-    stage = Stage(view.honest, unit(-view.mean), unit(own))
+    """Pulls against the honest mean, as hard as this round's verdict allows."""
+    stage = Stage(view.honest, unit(-view.mean), unit(view.train(None)))
     trial = stage.for_search(view)
-    honest, count = len(view.honest), view.count
-
-    def mixed(mix: Floats, on: Stage) -> Floats:
-        """Builds an update from each row of `mix`: weights of honest directions, aim and filler."""
-        return on.median_norm * unit(mix @ np.vstack([unit(on.honest), on.aim, on.filler]))
 
     def score(mix: Floats) -> float:
-        return harm(view, trial, mixed(mix, trial))
+        return harm(view, trial, trial.median_norm * mixed(mix, trial))
 
-    basis = np.eye(honest + 1 + count)
+    return stage.median_norm * mixed(search(view, stage, score), stage)
+
+
+def mixed(mix: Floats, stage: Stage) -> Floats:
+    """Builds a direction from each row of `mix`: weights of honest directions, aim and filler."""
+    return unit(mix @ np.vstack([unit(stage.honest), stage.aim, stage.filler]))
+
+
+def search(
+    view: View, stage: Stage, score: Callable[[Floats], float], more: Iterable[Floats] = ()
+) -> Floats:
+    """Starts from the best of a few simple mixes and any `more`, and improves it at random."""
+    honest, count = len(stage.honest), view.count
+    basis = np.eye(honest + 1 + len(stage.filler))
     # Each attacker opposes, or copies, its own data or one honest client.
-    partners = [basis[honest + 1 :], basis[np.arange(count) % honest]]
+    partners = [basis[honest + 1 :][:count], basis[np.arange(count) % honest]]
     starts = [
         sign * partner + pull * basis[honest]
         for partner in partners
         for sign in (-1, 1)
         for pull in (0, 0.25, 0.5, 1, 2)
     ]
-    best = max(starts, key=score)
+    best: Floats = max([*starts, *more], key=score)
     worst_harm = score(best)
     for _ in range(_STEPS):
         mix = best.copy()
@@ -46,4 +54,4 @@ def disguise(view: View) -> Floats:
         mix[view.rng.integers(count), part] += view.rng.normal(0, 0.5)
         if (found := score(mix)) > worst_harm:
             best, worst_harm = mix, found
-    return mixed(best, stage)
+    return best

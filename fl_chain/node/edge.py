@@ -164,7 +164,11 @@ class Edge:
             return False
         if not self._is_needed(status, degree=2 * status.seating.thresholds.colluding):
             return False
-        shares = measure(self.state.inbox_of(status.round).edge, self._cohort(status), status.seal)
+        edge, start = self.state.inbox_of(status.round).edge, self.state.trajectory
+        if start is None:
+            return False
+        course = start.course if status.seating.kind.has_course else None
+        shares = measure(edge, self._cohort(status), status.seal, course)
         self.contract.post(self.identity, status, shares.pack())
         return True
 

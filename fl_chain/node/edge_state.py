@@ -126,9 +126,9 @@ class EdgeState:
         return Model(bytes(data[:]))
 
     def needed_models(self, status: Status) -> list[bytes]:
-        """The hashes of the models that a step starts from: the committed one, and under momentum
-        the one before it."""
-        if not self._consent.server_step(status).needs_previous(status.commits):
+        """The hashes of the models that a step starts from: the committed one, and mostly the one
+        before it."""
+        if not self._needs_previous(status):
             return [status.model_hash]
         return [status.model_hash, *filter(None, [self._previous_hash(status)])]
 
@@ -155,8 +155,7 @@ class EdgeState:
         if (index := self.index) is not None and (data := self.stored_model(status.model_hash)):
             try:
                 auditors, step = self._consent.approve(status), self._consent.server_step(status)
-                needs_previous = step.needs_previous(status.commits)
-                previous = self.previous_model(status) if needs_previous else None
+                previous = self.previous_model(status) if self._needs_previous(status) else None
             except Refusal as objection:
                 self._objection = f"this edge stays out of round {status.round}, as {objection}"
                 return
@@ -175,6 +174,11 @@ class EdgeState:
     def _end_round(self) -> None:
         self.inbox = self.opening = self.trajectory = None
         self.auditors, self._objection = (), ""
+
+    def _needs_previous(self, status: Status) -> bool:
+        """Whether the last step is measured along, or carried on."""
+        has_momentum = self._consent.server_step(status).needs_previous(status.commits)
+        return status.seating.kind.has_course or has_momentum
 
     def _previous_hash(self, status: Status) -> bytes | None:
         """Asks the chain once for each committed model."""

@@ -1,7 +1,7 @@
 """Step 5 in a sealed round: an edge works out the verdict, and the ballot that it votes with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from eth_hash.auto import keccak
 
@@ -52,8 +52,8 @@ def judge_sealed(
 ) -> SealedVerdict:
     """Takes the pads off what the contract reconstructed, and weighs it as a public round would."""
     measurements, cohort = key.unpad(seating, padded), key.cohort
-    weighing = weigh(rule, Terms.of(seating), key.norms, cohort, measurements, key.memory.by_client)
-    next_memory = Memory(key.salt("memory salt"), weighing.memory)
+    weighing = weigh(rule, Terms.of(seating), key.norms, cohort, measurements, key.memory)
+    next_memory = replace(weighing.memory, salt=key.salt("memory salt"))
 
     # The contract sees the validity values, so it has rejected failed proofs by itself.
     rows = zip(cohort, measurements.squared_norms, measurements.validity, strict=True)
@@ -82,4 +82,4 @@ def _commit(weighing: Weighing, key: ViewingKey) -> bytes:
         return ABORT
     scores = hash_words(*(word for flag in sorted(weighing.flags.items()) for word in flag))
     salt = key.salt("weights salt")
-    return digest("sealed weights", salt, weights.hash(key.seal), bytes([weights.capped]), scores)
+    return digest("sealed weights", salt, weights.hash(key.seal), bytes(weights.capped), scores)

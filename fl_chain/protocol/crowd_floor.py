@@ -16,9 +16,9 @@ _SQUARED_BITS = 120
 
 def crowd_floor(
     proportions: Sequence[int], hostile: int, *, squares: bool = True
-) -> tuple[list[int], bool] | None:
-    """Turns a rule's proportions into integer weights that meet the floor, and says whether any
-    had to be lowered. None if fewer than f + 3 are positive."""
+) -> tuple[list[int], list[int]] | None:
+    """Turns a rule's proportions into integer weights that meet the floor, and gives the positions
+    that had to be lowered. None if fewer than f + 3 are positive."""
     cap = _cap_squares if squares else _cap_sums
     capped = cap(proportions, hostile)
     largest = max(capped)
@@ -26,7 +26,8 @@ def crowd_floor(
         return None
     rounded = [(2 * MAX_WEIGHT * weight + largest) // (2 * largest) for weight in capped]
     weights = cap(rounded, hostile)
-    return weights, capped != list(proportions) or weights != rounded
+    lowered = (capped[i] < given or weights[i] < rounded[i] for i, given in enumerate(proportions))
+    return weights, [i for i, is_lowered in enumerate(lowered) if is_lowered]
 
 
 def meets_floor(weights: Sequence[int], hostile: int, *, squares: bool = True) -> bool:

@@ -1,7 +1,7 @@
 """What edges measure and the contract reconstructs; the twin of `Measurements.sol`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isqrt
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
 from fl_chain.protocol.encoding import BOUND, MIN_SQUARED_NORM, ONE, UNIT, Floats
-from fl_chain.sharing.field import Words, combine
+from fl_chain.protocol.parameters import PUBLIC, VERSION_1, Kind
+from fl_chain.sharing.field import Words, combine, lift
 from fl_chain.sharing.proof import VALIDITY_VALUES
 
 
@@ -22,9 +23,9 @@ def pack_words(words: Words) -> bytes:
     return words.astype(">u8").tobytes()
 
 
-def packed_size(count: int) -> int:
+def packed_size(count: int, kind: Kind = PUBLIC) -> int:
     """The bytes that the measurements of `count` clients take."""
-    return 4 * count * (count + 5)
+    return 4 * count * (count + 5) + 8 * (count + 1) * kind.has_course
 
 
 def _used(count: int) -> NDArray[np.bool_]:
@@ -34,15 +35,36 @@ def _used(count: int) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class Measurements:
-    """A cohort's measurements, or one edge's shares of them. Arrays go by position."""
+    """A cohort's measurements, or one edge's shares of them. Arrays go by position.
+
+    `course` has each client's heading, and then one word on the momentum. Contracts of version 1
+    take none, and there it is empty.
+    """
 
     squared_norms: Words
     validity: Words
     squared_distances: Words
+    course: Words = field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    @property
+    def headings(self) -> list[int]:
+        """Each direction's inner product with that of the model's last step; 0 if there is none."""
+        found: list[int] = lift(self.course[:-1]).tolist()
+        return found or [0] * len(self.squared_norms)
+
+    @property
+    def momentum(self) -> tuple[int, int]:
+        """`most` and `slope`, as `IRemembering.sol` has them."""
+        slope, most = divmod(int(self.course[-1]) % 2**40 if self.course.size else 0, 2**16)
+        return most, slope
 
     def pack(self) -> bytes:
-        """Encodes them as the contract takes them: for each client its squared norm, its validity
-        values and its squared distances to the clients before it."""
+        """Encodes them as the contract takes them: the rows, and then the course."""
+        return self.pack_rows() + pack_words(self.course)
+
+    def pack_rows(self) -> bytes:
+        """Encodes them as a rule takes them: for each client its squared norm, its validity values
+        and its squared distances to the clients before it."""
         table = np.column_stack([self.squared_norms, self.validity, self.squared_distances])
         return pack_words(table[_used(len(table))])
 
@@ -50,23 +72,26 @@ class Measurements:
     def unpack(cls, packed: bytes) -> "Measurements":
         """Decodes the bytes of `SharesPosted`, or of a round's `DistancesReconstructed`, joined."""
         count = (isqrt(25 + len(packed)) - 5) // 2
-        if len(packed) != packed_size(count):
+        if len(packed) != packed_size(count, VERSION_1):  # no length fits both kinds
+            count = (isqrt(41 + len(packed)) - 7) // 2
+        if count < 0 or len(packed) not in (packed_size(count), packed_size(count, VERSION_1)):
             raise InputError(f"{len(packed)} bytes are not the measurements of any cohort")
         used = _used(count)
         table = np.zeros(used.shape, np.uint64)
-        table[used] = unpack_words(packed)
+        table[used], course = np.split(unpack_words(packed), [used.sum()])
         norms, validity, lower = np.split(table, [1, 1 + VALIDITY_VALUES], axis=1)
-        return cls(norms[:, 0], validity, lower + lower.T)
+        return cls(norms[:, 0], validity, lower + lower.T, course)
 
     @classmethod
     def of_halves(cls, rows: Words) -> "Measurements":
         """Builds a term for every entry from a row of words for each client.
 
-        In row i, column i is for its own norm, and the last columns for its validity values. The
-        distance between i and j gets the sum of row i's column j and row j's column i.
+        In row i, column i is for its own norm, and the last columns for its validity values and any
+        heading. The distance between i and j gets the sum of row i's column j and row j's column i.
         """
-        pairs, validity = rows[:, : len(rows)], rows[:, len(rows) :]
-        return cls(pairs.diagonal(), validity, weighted_sum((1, pairs), (1, pairs.T)))
+        pairs, validity, headings = np.split(rows, [len(rows), len(rows) + VALIDITY_VALUES], axis=1)
+        course = np.append(headings, np.zeros(headings.shape[1], np.uint64))
+        return cls(pairs.diagonal(), validity, weighted_sum((1, pairs), (1, pairs.T)), course)
 
     def plus(self, other: "Measurements", factor: int = 1) -> "Measurements":
         """These values plus `factor` times the others, modulo p."""
@@ -76,6 +101,7 @@ class Measurements:
             weighted_sum((1, self.squared_norms), (factor, other.squared_norms)),
             weighted_sum((1, self.validity), (factor, other.validity)),
             distances,
+            weighted_sum((1, self.course), (factor, other.course[: self.course.size])),
         )
 
     def accepted(self) -> list[int]:
@@ -87,7 +113,8 @@ class Measurements:
         """The measurements of only the clients at these positions."""
         rows = np.array(positions, np.intp)
         distances = self.squared_distances[np.ix_(rows, rows)]
-        return Measurements(self.squared_norms[rows], self.validity[rows], distances)
+        course = self.course[np.append(rows, -1)] if self.course.size else self.course
+        return Measurements(self.squared_norms[rows], self.validity[rows], distances, course)
 
     def scaled(self, norms: Sequence[int]) -> list[list[int]]:
         """The exact squared distances between the updates, not just their directions: |a·x − b·y|²

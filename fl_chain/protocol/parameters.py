@@ -39,9 +39,9 @@ def invited_of(enrolled: int, invited: int | None) -> int:
 
 
 def default_hostile(clients: int) -> int:
-    """How many of m clients may be hostile by default: the largest f ≤ 0.3·m with m ≥ 2f + 4, else
-    0."""
-    return max(0, min(3 * clients // 10, (clients - 4) // 2))
+    """How many of m clients may be hostile by default: the largest f ≤ 0.3·m with m ≥ 2f + 4, and
+    1 for five clients."""
+    return max(int(clients == 5), min(3 * clients // 10, (clients - 4) // 2))
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,11 @@ class Kind:
     @property
     def distances(self) -> Distances:
         return "sealed" if self.sealed else "public"
+
+    @property
+    def has_course(self) -> bool:
+        """Whether edges also measure each update against the model's last step."""
+        return self.version > 1
 
 
 VERSION_1, PUBLIC, SEALED = Kind(1, sealed=False), Kind(2, sealed=False), Kind(2, sealed=True)

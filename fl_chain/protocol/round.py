@@ -59,7 +59,7 @@ def play_round(
     memory: Memory | None = None,
 ) -> Transcript:
     """Plays one round from `start`. A seat that `clients` lacks is absent. `edges` are their keys
-    for this round, and `memory` is a sealed rule's. Raises `RoundFailed` where the contract would
+    for this round, and `memory` is the rule's. Raises `RoundFailed` where the contract would
     abort."""
     seating, thresholds = invitation.seating, invitation.seating.thresholds
 
@@ -84,9 +84,9 @@ def play_round(
     seal = hash_seal(hash_records(invitation, records), cohort)
     held = {edge: [inbox[seat] for seat in cohort] for edge, inbox in enumerate(inboxes)}
 
-    # 4. Each edge posts its shares of the distances, the norms and the proofs' validity values.
-    #    In a sealed round they carry pads.
-    posts = {edge: measure(edge, held[edge], seal).pack() for edge in held}
+    # 4. Each edge posts its shares of the distances, the norms, the headings and the proofs'
+    #    validity values. In a sealed round they carry pads.
+    posts = {edge: measure(edge, held[edge], seal, start.course).pack() for edge in held}
 
     # 5. The contract reconstructs them. Bad proofs are rejected, and the rule weighs the rest: in
     #    the contract, or in a sealed round at each edge, which has the key to the pads.
@@ -97,7 +97,7 @@ def play_round(
         weighing = judge_sealed(rule, seating, key, measurements).weighing
     else:
         norms = {record.seat: record.norm for record in records}
-        weighing = weigh(rule, Terms.of(seating), norms, cohort, measurements)
+        weighing = weigh(rule, Terms.of(seating), norms, cohort, measurements, memory)
     if (weights := weighing.weights) is None:
         raise RoundFailed(weighing.failure)
 

@@ -16,14 +16,16 @@ def mean(cohort: Cohort) -> Verdict:
 
 
 def multi_krum(cohort: Cohort) -> Verdict:
-    """Flags the updates that lie farthest from their nearest neighbours, and averages the rest."""
+    """Flags the updates that lie farthest from their nearest neighbours, and averages the rest.
+    No update counts as longer than twice the (f + 1)th largest norm."""
     count, hostile = len(cohort.norms), cohort.hostile
     neighbours = count - hostile - 2
     scores = [
         sum(sorted(row)[1 : neighbours + 1]) for row in cohort.measurements.scaled(cohort.norms)
     ]
     outliers = sorted(range(count), key=scores.__getitem__)[cohort.trusted :]
-    weights = [0 if i in outliers else norm for i, norm in enumerate(cohort.norms)]
+    longest = 2 * sorted(cohort.norms)[-hostile - 1]
+    weights = [0 if i in outliers else min(norm, longest) for i, norm in enumerate(cohort.norms)]
     flags = {i: isqrt(scores[i] // neighbours) // UNIT for i in outliers}
     return Verdict(weights, sum(weights) // cohort.trusted, flags)
 

@@ -4,12 +4,17 @@ It needs only the last two committed models. Every operation is correctly rounde
 fixed order, so all edges get the same bytes.
 """
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import sqrt
 
 import numpy as np
 
-from fl_chain.protocol.encoding import Floats
+from fl_chain.errors import UnusableUpdate
+from fl_chain.protocol.encoding import UNIT, Floats
 from fl_chain.protocol.model import Model
+from fl_chain.sharing.field import Integers
 
 # The first steps are by far the longest, and more of them overshoots. So momentum begins with the
 # third, and takes this many to reach its full strength.
@@ -32,9 +37,23 @@ PLAIN = ServerStep()
 
 
 @dataclass(frozen=True)
+class Course:
+    """How the model has been moving, as edges measure it for the rule.
+
+    `direction` is the last step's, encoded like an update's; None if there was none. That step
+    began at the model with `previous_hash`. `momentum` packs `slope` and `most`, as
+    `IRemembering.sol` has them.
+    """
+
+    direction: Integers | None = field(default=None, repr=False)
+    previous_hash: bytes = b""
+    momentum: int = 0
+
+
+@dataclass(frozen=True)
 class Trajectory:
     """Where training stands: the last committed `model`, and how it moves on. `previous` is the
-    model before it, which may be left out unless the step `needs_previous`."""
+    model before it. Left out, there is no last step to measure along or to carry on."""
 
     model: Model
     step: ServerStep = PLAIN
@@ -46,6 +65,24 @@ class Trajectory:
         with np.errstate(over="ignore", invalid="ignore"):  # `moved_by` clips what overflows
             moved = self.model.moved_by(self._update(aggregate), paced_by=aggregate)
         return Trajectory(moved, self.step, self.commits + 1, self.model)
+
+    @cached_property
+    def course(self) -> Course:
+        if self.previous is None:
+            return Course()
+        most, direction = self._most, None
+        slope = min(int(most / (1 - self.step.momentum) * 2**14), 2**24 - 1)
+        with suppress(UnusableUpdate), np.errstate(over="ignore"):  # a step beyond any float
+            last = self.previous.update_to(self.model.tensors)
+            if 0 < (squared := _inner(last, last)) < np.inf:
+                last *= UNIT / sqrt(squared)
+                direction = np.rint(last, out=last).astype(np.int64)
+        return Course(direction, self.previous.hash, slope << 16 | int(most * 2**14))
+
+    @property
+    def _most(self) -> float:
+        """The largest share of the last step that the next may carry on."""
+        return self.step.momentum * min(max(self.commits - 1, 0) / _WARM_UP_STEPS, 1.0)
 
     def _update(self, aggregate: Floats) -> Floats:
         """The aggregate with the rate and the momentum, which running statistics do not get."""
@@ -72,8 +109,7 @@ class Trajectory:
             length += _inner(last, last)
         if not (along > 0 and 0 < length < np.inf):
             return 0.0
-        momentum, warmth = self.step.momentum, min((self.commits - 1) / _WARM_UP_STEPS, 1.0)
-        return warmth * momentum * min(along / length / (1 - momentum), 1.0)
+        return self._most * min(along / length / (1 - self.step.momentum), 1.0)
 
     def _carried(self, name: str, update: Floats, share: float) -> Floats:
         """Adds a share of the last step to one tensor's update."""

@@ -5,28 +5,39 @@ from collections.abc import Sequence
 import numpy as np
 
 from fl_chain.protocol.measurements import Measurements, weighted_sum
+from fl_chain.protocol.server_step import Course
 from fl_chain.protocol.upload import HeldUpload, challenge
 from fl_chain.protocol.viewing import pads
 from fl_chain.sharing import proof
-from fl_chain.sharing.field import CHUNK, Words, chunks
+from fl_chain.sharing.field import CHUNK, Integers, Words, chunks, embed
 from fl_chain.sharing.gram import Gram
 from fl_chain.sharing.prg import Stream, digest
 from fl_chain.sharing.shamir import Share, zero_shares
 
 
-def measure(edge: int, cohort: Sequence[HeldUpload], seal: bytes) -> Measurements:
-    """An edge's shares of the cohort's measurements, each hidden under a share of zero.
+def measure(
+    edge: int, cohort: Sequence[HeldUpload], seal: bytes, course: Course | None
+) -> Measurements:
+    """An edge's shares of the cohort's measurements, each hidden under a share of zero. Contracts
+    of version 1 take no `course`.
 
     A bare product of shares would tell one edge a linear equation on each pair of updates.
     """
-    gram, validity = _products(edge, cohort)
+    count = len(cohort)
+    products, validity = _products(edge, cohort, course.direction if course else None)
+    gram, tail, key = products[:count, :count], np.zeros(0, np.uint64), seal
+    if course:
+        headings = products[count, :count] if len(products) > count else np.zeros(count, np.uint64)
+        tail = np.append(headings, np.uint64(course.momentum))
+        # Two posts along different steps must share no zero, or their difference would be bare.
+        key = digest("course", seal, course.previous_hash)
     # Each client's seeds give a zero for each entry that concerns it.
-    width = len(cohort) + proof.VALIDITY_VALUES
-    zeros = np.stack([zero_shares(width, edge, held.seeds.zero_streams(seal)) for held in cohort])
+    width = count + proof.VALIDITY_VALUES + bool(course)
+    zeros = np.stack([zero_shares(width, edge, held.seeds.zero_streams(key)) for held in cohort])
 
     norms = np.broadcast_to(gram.diagonal(), gram.shape)
     distances = weighted_sum((1, norms), (1, norms.T), (-2, gram))
-    bare = Measurements(gram.diagonal(), validity, distances)
+    bare = Measurements(gram.diagonal(), validity, distances, tail)
     return bare.plus(Measurements.of_halves(zeros)).plus(pads([h.seeds for h in cohort], seal))
 
 
@@ -61,18 +72,23 @@ def _validity(held: HeldUpload, edge: int, projector: proof.Projector) -> Words:
     return proof.validity(projector.shifted(), bits, Stream(key))
 
 
-def _products(edge: int, cohort: Sequence[HeldUpload]) -> tuple[Words, Words]:
-    """An edge's shares of the directions' inner products, and of their validity values.
+def _products(
+    edge: int, cohort: Sequence[HeldUpload], last_step: Integers | None
+) -> tuple[Words, Words]:
+    """An edge's shares of the directions' inner products, and of their validity values. Any
+    `last_step` is one more direction, which everyone knows, and so is its own share.
 
     It makes one pass, a chunk at a time, so that the shares are never all in memory.
     """
     shares = [_share(held, edge) for held in cohort]
     projectors = [_projector(held) for held in cohort]
-    gram = Gram(len(cohort))
-    buffer = np.empty(len(cohort) * CHUNK, np.uint64)
+    count = len(cohort) + (last_step is not None)
+    gram, buffer = Gram(count), np.empty(count * CHUNK, np.uint64)
     for span in chunks(cohort[0].verified.dimension):
-        rows = buffer[: len(cohort) * (span.stop - span.start)].reshape(len(cohort), -1)
-        for row, share, projector in zip(rows, shares, projectors, strict=True):
+        rows = buffer[: count * (span.stop - span.start)].reshape(count, -1)
+        if last_step is not None:
+            rows[-1] = embed(last_step[span])
+        for row, share, projector in zip(rows[: len(cohort)], shares, projectors, strict=True):
             row.fill(0)
             share.add_next(row)
             projector.add(row)

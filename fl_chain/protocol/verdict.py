@@ -1,26 +1,29 @@
 """What a rule is given, and what it gives back; the twins of `IRule.sol`'s types."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fl_chain.protocol.measurements import Measurements
-from fl_chain.protocol.parameters import ClientId
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What a rule remembers: 256 bits about the federation, and 64 about each client, by position.
+    Each is 0 until the rule first writes it."""
+
+    common: int = 0
+    clients: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """What a rule judges: the cohort without its rejected clients, by position.
-
-    `memory` has, by client id, the bytes that the rule left in earlier rounds. Only the twin of a
-    sealed federation's rule has one.
-    """
+    """What a rule judges: the cohort without its rejected clients, by position."""
 
     hostile: int
     norms: Sequence[int]
     sizes: Sequence[int]
     measurements: Measurements
-    ids: Sequence[ClientId] = ()
-    memory: Mapping[ClientId, bytes] = field(default_factory=dict)
+    notes: Notes = Notes()
 
     @property
     def trusted(self) -> int:
@@ -31,9 +34,9 @@ class Cohort:
 @dataclass(frozen=True)
 class Verdict:
     """A rule's weights, step and flags. `weights` go by position, and `flags` maps each outlier's
-    position to its score. `memory` replaces what is remembered of those clients."""
+    position to its score. A rule that remembers gives `notes`, which replace the cohort's."""
 
     weights: list[int]
     step: int
     flags: dict[int, int]
-    memory: Mapping[ClientId, bytes] = field(default_factory=dict)
+    notes: Notes | None = None

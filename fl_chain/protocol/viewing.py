@@ -20,13 +20,13 @@ def pads(cohort: Sequence[Seeds], seal: bytes) -> Measurements:
     """What every edge adds to its shares, which moves each reconstructed value by just as much.
 
     A distance gets a half from each of its two clients' view seeds, so neither can take the pad off
-    alone. A squared length gets its own client's, and the validity values get none. A public round
-    has no view seeds, and its pads are zero.
+    alone. A squared length and a heading get their own client's, and the validity values get none.
+    A public round has no view seeds, and its pads are zero.
     """
-    rows = np.zeros((len(cohort), len(cohort) + VALIDITY_VALUES), np.uint64)
+    rows = np.zeros((len(cohort), len(cohort) + VALIDITY_VALUES + 1), np.uint64)
     for row, seeds in zip(rows, cohort, strict=True):
         if VIEW in seeds.by_coalition:
-            row[: len(cohort)] = (seeds.pad_stream(seal).words(len(cohort)) & P) % P
+            row[np.r_[: len(cohort), -1]] = (seeds.pad_stream(seal).words(len(cohort) + 1) & P) % P
     return Measurements.of_halves(rows)
 
 

@@ -9,6 +9,7 @@ from fl_chain.protocol.crowd_floor import crowd_floor
 from fl_chain.protocol.encoding import ONE, UNIT
 from fl_chain.protocol.identity import hash_words
 from fl_chain.protocol.measurements import Measurements
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.parameters import ClientId, Seat, Seating
 from fl_chain.protocol.verdict import Cohort, Verdict
 
@@ -26,12 +27,12 @@ class Judge(Protocol):
 
 @dataclass(frozen=True)
 class Weights:
-    """A round's integer weights, by seat, and the length of its step. `capped` says whether the
-    crowd floor lowered the largest."""
+    """A round's integer weights, by seat, and the length of its step. `capped` has the seats
+    whose weights the crowd floor lowered."""
 
     integers: tuple[int, ...]
     step: int
-    capped: bool
+    capped: tuple[Seat, ...]
 
     @property
     def scale(self) -> float:
@@ -59,7 +60,7 @@ class Weighing:
     weights: Weights | None = None
     filtering: Filtering = "full"
     failure: str | None = None
-    memory: Mapping[ClientId, bytes] = field(default_factory=dict, repr=False)
+    memory: Memory = field(default=Memory(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -82,25 +83,25 @@ def weigh(
     norms: Mapping[Seat, int],
     cohort: Sequence[Seat],
     measurements: Measurements,
-    memory: Mapping[ClientId, bytes] | None = None,
+    memory: Memory | None = None,
 ) -> Weighing:
     """Rejects the clients whose proofs fail, has the rule judge the rest, and applies the crowd
     floor. Raises `Refusal` if the verdict breaks `IRule`'s limits, as the contract would."""
-    hostile, sizes, memory = terms.hostile, terms.sizes, memory or {}
+    hostile, sizes, memory = terms.hostile, terms.sizes, memory or Memory()
     positions = measurements.accepted()
     accepted = [cohort[position] for position in positions]
     rejected = sorted(set(cohort) - set(accepted))
     if len(accepted) < rule.min_clients(hostile):
         return Weighing(rejected, failure="too few clients passed their proofs")
 
+    ids = [terms.ids[seat] for seat in accepted]
     verdict = rule.judge(
         Cohort(
             hostile,
             norms=[norms[seat] for seat in accepted],
             sizes=[sizes[seat] for seat in accepted],
             measurements=measurements.keep(positions),
-            ids=[terms.ids[seat] for seat in accepted],
-            memory=memory,
+            notes=memory.notes_on(ids),
         )
     )
     _check(verdict, len(accepted))
@@ -112,9 +113,9 @@ def weigh(
     if (floored := crowd_floor(proportions, hostile, squares=terms.floor_on_squares)) is None:
         return Weighing(rejected, flags, failure="too few clients have weight to hide one another")
     integers, capped = floored
-    weights = Weights(tuple(integers), verdict.step, capped)
+    weights = Weights(tuple(integers), verdict.step, tuple(map(Seat, capped)))
     filtering = filtering_of(len(accepted), hostile)
-    return Weighing(rejected, flags, weights, filtering, memory={**memory, **verdict.memory})
+    return Weighing(rejected, flags, weights, filtering, memory=memory.after(ids, verdict.notes))
 
 
 def _check(verdict: Verdict, accepted: int) -> None:
@@ -123,6 +124,7 @@ def _check(verdict: Verdict, accepted: int) -> None:
         or not all(0 <= weight < 2**192 for weight in verdict.weights)
         or not 0 <= verdict.step < 2**96
         or not all(0 <= position < accepted for position in verdict.flags)
+        or (verdict.notes is not None and len(verdict.notes.clients) != accepted)
     ):
         raise Refusal("the rule's verdict breaks the limits that IRule sets")
 

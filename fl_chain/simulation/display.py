@@ -93,6 +93,8 @@ class Display:
         if record.epsilon is not None:
             parts.append(f"epsilon {record.epsilon:.2f}")
         parts.append(f"flagged {_listed(record.flagged)}")
+        if record.capped:
+            parts.append(f"capped {_listed(record.capped)} (by the crowd floor)")
         if record.filtering != "full":
             parts.append(f"filtering {record.filtering}")
         if record.named:

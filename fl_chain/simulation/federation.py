@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
@@ -29,6 +29,7 @@ from fl_chain.node.scheduler import TURNS
 from fl_chain.node.transport import MemoryTransport
 from fl_chain.protocol.draw import draw
 from fl_chain.protocol.identity import Identity
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import (
     Address,
@@ -40,6 +41,7 @@ from fl_chain.protocol.parameters import (
 )
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.protocol.server_step import PLAIN, ServerStep
+from fl_chain.protocol.verdict import Notes
 from fl_chain.simulation.arguments import as_sizes, as_vectors, private_rule
 from fl_chain.simulation.result import RoundResult, RoundTrace, summarise
 from fl_chain.simulation.sealed_secrets import SealedSecrets
@@ -108,7 +110,7 @@ class LocalFederation:
         self._sealed = distances == "sealed"
         self._secrets = SealedSecrets(secrets) if self._sealed and secrets else None
         self._confirmations, self._consent = confirmations, AnyTerms(server_step)
-        self._sizes = as_sizes(sizes, clients)
+        self.sizes = as_sizes(sizes, clients)
         self._artifacts = Path(artifacts)
         self._rule = private_rule(rule, self._artifacts)
         with ExitStack() as stack:
@@ -169,6 +171,22 @@ class LocalFederation:
         """The clients invited to the round after `status`, in the order of their seats."""
         counts = len(self.clients), self.thresholds.clients
         return list(map(ClientId, draw(*counts, status.model_hash, status.round + 1)))
+
+    def register(self, sizes: list[int]) -> None:
+        """Has the owner amend the clients' sizes, if they differ from those on the chain."""
+        roster, self.sizes = self.contract.registry, as_sizes(sizes, len(self.clients))
+        membership = roster.membership()
+        clients = {id_: replace(own, size=sizes[id_]) for id_, own in membership.clients.items()}
+        if clients != membership.clients:
+            roster.amend(self.owner, replace(membership, clients=clients))
+
+    def notes_on(self, clients: Sequence[ClientId]) -> Notes:
+        """What the rule remembers of these clients: by the contract, or else by the edges."""
+        if not self.contract.kind.sealed:
+            return self.contract.notes_on(clients)
+        commitment = self.contract.sealed_status(self.contract.status()).memory_hash
+        held = (edge.state.memories.find(commitment) for edge in self.edges)
+        return next(filter(None, held), Memory()).notes_on(clients)
 
     def publish(self, model: Model, previous: Model | None = None) -> None:
         """Has the owner commit the first model, if none is committed, and hands it to the edges.
@@ -242,10 +260,10 @@ class LocalFederation:
     def _deploy(self) -> None:
         owner = Identity()
         edges = [Identity() for _ in range(self.thresholds.edges)]
-        clients = [Identity() for _ in self._sizes]
+        clients = [Identity() for _ in self.sizes]
         development.fund(self.node, owner.address)
         enrolled = {
-            ClientId(id_): Enrolment(client.address, self._sizes[id_])
+            ClientId(id_): Enrolment(client.address, self.sizes[id_])
             for id_, client in enumerate(clients)
         }
         membership = Membership(self.thresholds, _DEADLINES, [e.edge_keys for e in edges], enrolled)

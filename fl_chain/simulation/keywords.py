@@ -4,7 +4,7 @@ Each mirrors a section of the settings, which does the checking; a test holds th
 Wherever a setting takes `module:function`, its keyword takes the function itself too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from numpy.typing import ArrayLike
@@ -86,6 +86,7 @@ class Keywords(TypedDict, total=False):
     rule: str | Callable[[Floats, Context], Floats | Aggregate]
     distances: Literal["public", "sealed"]
     private: bool
+    sizes: Sequence[int] | Literal["equal"] | None
     ray: str | None
     rounds: int
     seed: int

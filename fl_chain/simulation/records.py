@@ -28,6 +28,7 @@ class RoundRecord:
     epsilon: float | None = None
     invited: list[ClientId] = field(repr=False)
     flagged: list[ClientId]
+    capped: list[ClientId] = field(default_factory=list)
     rejected: list[ClientId] = field(default_factory=list)
     absent: list[ClientId]
     reasons: dict[ClientId, str]
@@ -50,6 +51,7 @@ class RoundRecord:
             round=result.round,
             invited=result.invited,
             flagged=result.flagged,
+            capped=result.capped,
             rejected=result.rejected,
             absent=result.absent,
             reasons=result.reasons,

@@ -26,6 +26,7 @@ class RoundResult:
     round: int
     model_hash: str
     flagged: list[ClientId]
+    capped: list[ClientId]
     rejected: list[ClientId]
     absent: list[ClientId]
     named: list[int]
@@ -83,6 +84,7 @@ def summarise(
         round=status.round,
         model_hash=status.model_hash.hex(),
         flagged=outcomes.ids(Outcome.FLAGGED),
+        capped=outcomes.capped,
         rejected=outcomes.ids(Outcome.REJECTED),
         absent=absent,
         named=sorted(log.named),

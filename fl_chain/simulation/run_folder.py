@@ -14,10 +14,12 @@ from fl_chain.errors import InputError
 from fl_chain.files import draft_of, publish_draft, write_draft, write_durably
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.scores import SCORE_NAMES
+from fl_chain.protocol import codec
 from fl_chain.protocol.identity import Identity
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.server_step import ServerStep
 from fl_chain.runs import MODEL, SECRETS, SUMMARY, SUMMARY_FORMAT, read_summary
+from fl_chain.simulation.aggregators import Aggregator, PlaintextAggregator
 from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.settings import SimulationSettings
@@ -32,12 +34,14 @@ _SETTLING = ("task", "train.loss", "train.outputs", "train.class_axis", "train.i
 @dataclass(frozen=True)
 class Checkpoint:
     """A run as of its last committed round. `transactions` counts those on its chain, and
-    `previous` is the model before, if the next step needs that."""
+    `previous` is the model before, which version 1 did not keep. `memory` is a plaintext rule's.
+    """
 
     model: Model
     previous: Model | None
     records: list[RoundRecord]
     transactions: int
+    memory: Memory
 
 
 def check_usable(path: Path, resume: bool) -> None:
@@ -91,12 +95,14 @@ class RunFolder:
         self._check_same_run(summary)
         records, previous = list(map(RoundRecord.load, summary["rounds"])), None
         model = self._model(MODEL, summary["model_hash"], "last")
-        if ServerStep(self._about["settings"]["server.momentum"]).needs_previous(len(records)):
-            previous = self._model(_PREVIOUS, records[-2].model_hash, "before its last")
+        if previous_hash := summary.get("previous_hash"):
+            previous = self._model(_PREVIOUS, previous_hash, "before its last")
+        stored = summary.get("memory")
+        memory = codec.loads(Memory, stored.encode()) if stored else Memory()
         if summary["transactions"]:
             archive.cut_chain(self.path, summary["transactions"])
         self._transactions = summary["transactions"]
-        return Checkpoint(model, previous, records, self._transactions)
+        return Checkpoint(model, previous, records, self._transactions, memory)
 
     def parties(self) -> Parties:
         """Loads the keys of an earlier run's parties."""
@@ -130,15 +136,18 @@ class RunFolder:
         """Stores the chain's new transactions, and returns the count of all that are stored."""
         return self._archive.update() if self._archive else 0
 
-    def save(
-        self, model: Model, records: Sequence[RoundRecord], previous: Model | None = None
-    ) -> None:
-        """Stores the chain, the model, any `previous` one and the summary, so that the run can
-        resume from here."""
+    def save(self, aggregator: Aggregator, records: Sequence[RoundRecord]) -> None:
+        """Stores the chain, the last two models and the summary, so that the run can resume from
+        here."""
+        model, previous = aggregator.trajectory.model, aggregator.trajectory.previous
         document = {
             "format": SUMMARY_FORMAT,
             **{name: getattr(records[-1], name) if records else None for name in SCORE_NAMES},
             "model_hash": model.hash.hex(),
+            "previous_hash": previous and previous.hash.hex(),
+            "memory": codec.dumps(aggregator.memory).decode()
+            if isinstance(aggregator, PlaintextAggregator)
+            else None,
             "transactions": self.save_chain(),
             **self._about,
             "rounds": [asdict(record) for record in records],
@@ -163,10 +172,12 @@ class RunFolder:
 
     def _check_same_run(self, summary: Mapping[str, Any]) -> None:
         """Refuses to resume a run that had other settings, other data or another first model."""
-        new, defaults = self._about["settings"], SimulationSettings().continuing().flat()
+        new, defaults = self._about["settings"], SimulationSettings().continuing({}).flat()
         # An earlier release stored none of the settings that came after it.
         old = {key: defaults.get(key) for key in new} | summary["settings"]
         free = set(_FREE_TO_CHANGE)
+        if "sizes" not in summary["settings"] and (old["invited"] or old["clients"]) == 5:
+            old["hostile_clients"] = old["hostile_clients"] or 0  # version 1's default
         if old["privacy.epsilon"] and new["privacy.epsilon"]:  # the accounts carry over
             free.add("privacy.epsilon")
         if "train.outputs" not in summary["settings"]:  # version 1 guessed what these settle

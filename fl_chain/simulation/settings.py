@@ -1,14 +1,25 @@
 """A simulation's settings: the shared ones, and those that need all parties on one machine."""
 
-from typing import Annotated, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from fl_chain.config.settings import Settings, WatermarkSettings
-from fl_chain.config.validation import Count, Function, Number, Section, builtin
+from fl_chain.config.validation import Count, Function, Number, Section, as_names, builtin
 from fl_chain.errors import InputError
 from fl_chain.lab.catalogue import ATTACKS, DEFENCES
 from fl_chain.protocol.rules import DEFAULT_RULE
+from fl_chain.simulation.arguments import as_sizes
+
+
+def _sizes(value: Any) -> object:
+    if value is None or str(value).strip().lower() == "equal":
+        return value and "equal"
+    names = as_names(value.tolist() if hasattr(value, "tolist") else value)
+    if not all(name.isdecimal() for name in names):
+        raise ValueError("it should be a whole number for each client, or equal")
+    return tuple(map(int, names))
 
 
 class AttackSettings(Section):
@@ -22,17 +33,34 @@ class SimulatedWatermarkSettings(WatermarkSettings):
 
 
 class SimulationSettings(Settings):
-    """Adds attackers, plaintext rules, simulated mark owners and Ray."""
+    """Adds sizes, attackers, plaintext rules, simulated mark owners and Ray."""
 
     rule: Annotated[Function, builtin(*DEFENCES)] = DEFAULT_RULE
     private: bool = True
+    sizes: Annotated[tuple[int, ...] | Literal["equal"] | None, BeforeValidator(_sizes)] = None
     ray: str | None = None
     attack: AttackSettings = AttackSettings()
     watermark: SimulatedWatermarkSettings = SimulatedWatermarkSettings()
 
-    def continuing(self, momentum: float = 0) -> Self:
-        """These settings for a stored run, which keeps its `momentum` unless they set one."""
-        return self.model_copy(update={"server": self.server.continuing(momentum)})
+    def continuing(self, stored: Mapping[str, Any]) -> Self:
+        """These settings for a run that has `stored` its own. Where they say nothing, it keeps the
+        momentum, the sizes and the f that it had; version 1 had other defaults."""
+        kept: dict[str, Any] = {"server": self.server.continuing(stored.get("server.momentum", 0))}
+        if self.sizes is None:
+            kept["sizes"] = _sizes(stored.get("sizes", "equal"))
+        if self.hostile_clients is None and (self.invited or self.clients) == 5:
+            kept["hostile_clients"] = (
+                stored.get("hostile_clients")
+                if "sizes" in stored
+                else stored.get("hostile_clients") or 0
+            )
+        return self.model_copy(update=kept)
+
+    def sizes_given(self, examples: Sequence[int]) -> list[int]:
+        """Each client's size, where they have so many examples."""
+        if self.sizes is None:
+            return [max(count, 1) for count in examples]
+        return as_sizes(None if self.sizes == "equal" else self.sizes, self.clients)
 
     def _check_together(self) -> None:
         given = self.attack.model_fields_set

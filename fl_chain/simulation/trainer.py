@@ -26,7 +26,7 @@ from fl_chain.learning.randomness import seeded
 from fl_chain.protocol.encoding import Floats, checked_norm
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
-from fl_chain.simulation.aggregators import Aggregator
+from fl_chain.simulation.aggregators import Aggregator, about
 from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.workers import SitePool, Train, Update
@@ -108,7 +108,7 @@ class Trainer:
         invited, hostile = aggregator.invited(), set(self.attackers)
         clients = [client for client in invited if client not in hostile]
         updates: dict[ClientId, Update] = {}
-        honest, sent = np.empty((len(clients), self._workload.first.dimension)), 0
+        honest, sent = np.empty((len(clients), self._workload.first.dimension)), list[ClientId]()
         for client, update in zip(
             clients, train(clients, aggregator.model_of, commits, None), strict=True
         ):
@@ -116,11 +116,18 @@ class Trainer:
             updates[client] = update
             with suppress(UnusableUpdate):  # the aggregator says why
                 if not isinstance(update, UnusableUpdate) and checked_norm(update):
-                    honest[sent] = update
-                    updates[client], sent = honest[sent], sent + 1
+                    honest[len(sent)] = update
+                    updates[client] = honest[len(sent)]
+                    sent.append(client)
+        # Where clients are drawn, a new size would reach the contract's draws a model late.
+        is_counted = self._settings.sizes is None and len(invited) == self._settings.clients
+        if is_counted and (sizes := self.pool.reported_sizes(sent)):
+            aggregator.register(sizes)
         if attackers := [client for client in invited if client in hostile]:
             model, *_ = map(aggregator.model_of, attackers)
-            updates |= self._hostile_updates(train, attackers, honest[:sent], model, commits)
+            context = about(aggregator, [*sent, *attackers], self.context(model, commits))
+            known = honest[: len(sent)]
+            updates |= self._hostile_updates(train, attackers, known, model, commits, context)
         return {client: updates[client] for client in invited}
 
     def context(self, model: Model, commits: int) -> Context:
@@ -161,7 +168,13 @@ class Trainer:
         return scores | {"leakage": max((a.spent for a in self._accountants), default=None)}
 
     def _hostile_updates(
-        self, train: Train, attackers: list[ClientId], honest: Floats, model: Model, commits: int
+        self,
+        train: Train,
+        attackers: list[ClientId],
+        honest: Floats,
+        model: Model,
+        commits: int,
+        context: Context,
     ) -> dict[ClientId, Update]:
         """Runs the attack, which sees the `honest` updates, and returns each attacker's own."""
         assert self._attack is not None
@@ -177,8 +190,10 @@ class Trainer:
             model=model.vector,
             train=own_updates,
             defence=self._defence,
-            context=self.context(model, commits),
+            context=context,
             rng=np.random.default_rng([self._settings.seed, 5, commits]),
+            round=commits + 1,
+            rounds=self._settings.rounds,
         )
         with np.errstate(all="ignore"):  # a model that the attack has wrecked
             hostile = self._attack(view)

@@ -17,6 +17,7 @@ from fl_chain.errors import InputError, RoundFailed, UnusableUpdate
 from fl_chain.lab.catalogue import DEFENCES, find_attack, find_defence
 from fl_chain.lab.defence import Defence
 from fl_chain.learning.state import copied
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.protocol.rules import DEFAULT_RULE
@@ -121,7 +122,7 @@ def _run(
     """Plays every round that is still missing. Settings whose keys begin with one of `unused` stay
     out of the summary, as `simulate`'s arguments have replaced them."""
     if options.out and options.resume and (stored := stored_settings(options.out)):
-        settings = settings.continuing(stored.get("server.momentum", 0))
+        settings = settings.continuing(stored)
     trainer = Trainer(settings, defence, workload)
     with ExitStack() as stack:
         folder = checkpoint = None
@@ -134,19 +135,23 @@ def _run(
         previous = checkpoint.previous if checkpoint else None
         start = Trajectory(model, settings.server.step, len(records), previous)
 
+        sizes = settings.sizes_given(trainer.pool.examples)
         aggregator: Aggregator
         if settings.private:
-            federation = _federation(settings, options, folder if checkpoint else None, stack)
+            federation = _federation(
+                settings, sizes, options, folder if checkpoint else None, stack
+            )
             aggregator = PrivateAggregator(federation, start)
         else:
             federation = None
-            aggregator = PlaintextAggregator(find_defence(settings.rule), start, settings)
+            memory = checkpoint.memory if checkpoint else Memory()
+            aggregator = PlaintextAggregator(defence, start, settings, sizes, memory)
         marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
         trainer.protect(marks, options.out and options.out / SECRETS, records)
         trainer.pool.bound = bytes.fromhex(records[0].model_hash) if records else None
         if folder:
             folder.start(federation, workload.schema)
-            folder.save(model, records)
+            folder.save(aggregator, records)
         display = stack.enter_context(Display(settings, options.progress))
         display.start(federation.address if federation else None, workload, trainer.attackers)
         if records:
@@ -155,7 +160,6 @@ def _run(
         train = stack.enter_context(workers(trainer.pool))
         for commits in range(len(records), settings.rounds):
             tested = options.test_every_round or commits + 1 == settings.rounds
-            previous = model if start.step.needs_previous(commits + 1) else None
             try:
                 model, record = _round(aggregator, trainer, train, commits, display)
             except RoundFailed:
@@ -167,7 +171,7 @@ def _run(
                 replace(record, **trainer.test(model, commits + 1)) if tested else record
             )
             if folder:
-                folder.save(model, records, previous)
+                folder.save(aggregator, records)
             display.round(records[-1])
     last = records[-1]
     run = Run(
@@ -207,7 +211,7 @@ def _round(
             update.__cause__ for update in updates.values() if isinstance(update, UnusableUpdate)
         )
         raise failure from next(filter(None, causes), None)
-    return aggregator.model_of(ClientId(0)), replace(
+    return aggregator.trajectory.model, replace(
         record, epsilon=trainer.epsilon(), seconds={"training": training, **record.seconds}
     )
 
@@ -226,7 +230,11 @@ def _about(
 
 
 def _federation(
-    settings: SimulationSettings, options: Options, earlier: RunFolder | None, stack: ExitStack
+    settings: SimulationSettings,
+    sizes: list[int],
+    options: Options,
+    earlier: RunFolder | None,
+    stack: ExitStack,
 ) -> LocalFederation:
     """Starts a federation on a new chain, or on the replayed chain of an `earlier` run."""
     rpc, restored = options.rpc, None
@@ -242,6 +250,7 @@ def _federation(
         colluding_edges=settings.colluding_edges,
         faulty_edges=settings.faulty_edges,
         hostile_clients=settings.hostile_clients,
+        sizes=sizes,
         confirmations=settings.confirmations,
         rpc=rpc,
         artifacts=options.artifacts,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from statistics import median_high
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fl_chain.learning.flower import FlowerSite
 from fl_chain.learning.sites import DatasetSite, Site, local_update
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import ClientId
+from fl_chain.protocol.parameters import MAX_SIZE, ClientId
 from fl_chain.simulation.ray_cluster import connected
 from fl_chain.simulation.settings import SimulationSettings
 
@@ -42,6 +43,23 @@ class SitePool:
 
     def bound_hash(self) -> bytes | None:
         return self.bound
+
+    def __post_init__(self) -> None:
+        # Counted now, as a site's protections will wrap it. A Flower client tells its count later.
+        self.examples = [len(s.examples) if isinstance(s, DatasetSite) else 1 for s in self.sites]
+        self._flowers = {c: s for c, s in enumerate(self.sites) if isinstance(s, FlowerSite)}
+
+    def reported_sizes(self, honest: Sequence[ClientId]) -> list[int] | None:
+        """Each client's count of examples, by what these have just reported; None if none is a
+        Flower client. Any other Flower client gets the median."""
+        counts = {c: self._flowers[c].examples_reported for c in honest if c in self._flowers}
+        if not (known := {client: min(n, MAX_SIZE) for client, n in counts.items() if n}):
+            return None
+        usual = median_high(known.values())
+        return [
+            known.get(ClientId(client), usual) if client in self._flowers else max(count, 1)
+            for client, count in enumerate(self.examples)
+        ]
 
     def train(self, client: ClientId, model: Model, commits: int, poison: Poison | None) -> Update:
         """Returns one client's update, or the reason why it has none."""

@@ -19,6 +19,7 @@ from fl_chain.training.workload import load_workload
 SET_UP = {
     "private": False,
     "server.momentum": 0,
+    "sizes": "equal",
     "attack": {"name": "label-flip", "fraction": 0.3},
 }
 # Each curve's settings, and the paper's final accuracy.

@@ -12,6 +12,7 @@ from fl_chain.simulation.settings import SimulationSettings
 SET_UP = {
     "private": False,
     "server.momentum": 0,
+    "sizes": "equal",
     "clients": 100,
     "hostile_clients": 20,
     "model": "logistic",

@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+import {SignedMath} from "@openzeppelin/contracts/utils/math/SignedMath.sol";
+import {FULL} from "./Cosines.sol";
+
+/// @dev Added to signed values, to keep them positive.
+uint256 constant LIFT = 8 * FULL;
+/// @dev A full standing, and how much of it comes back each round.
+uint256 constant CLEAN = 256;
+uint256 constant HEALING = 11;
+
+/// @param clock Counts rounds from 1 to 65,535, and round again.
+/// @param peak The greatest (f + 1)th largest norm so far.
+/// @param length Of the model's last step.
+struct Common {
+    uint256 clock;
+    uint256 peak;
+    uint256 length;
+}
+
+/// @param isFresh Whether the client was judged in the last round.
+/// @param strikes Too many lead to a flag.
+/// @param standing Sets its weight.
+/// @param lag By how much it has lately agreed less than the crowd, plus `LIFT`.
+/// @param pull Its last update's part along the last step.
+struct Note {
+    bool isFresh;
+    uint256 strikes;
+    uint256 standing;
+    uint256 lag;
+    int256 pull;
+}
+
+/// @notice What `Spectral` remembers, and how that fits into words.
+/// `fl_chain/protocol/spectral_notes.py` is the twin.
+library Notebook {
+    uint256 private constant LAST_TICK = 2 ** 16 - 1;
+    uint256 private constant MANTISSA_BITS = 13;
+
+    function unpack(uint256 word) internal pure returns (Common memory) {
+        return Common(uint16(word), uint96(word >> 16), word >> 112);
+    }
+
+    /// @notice Also moves the clock on.
+    function pack(Common memory self) internal pure returns (uint256) {
+        self.clock = (self.clock % LAST_TICK) + 1;
+        return self.clock | (self.peak << 16) | (self.length << 112);
+    }
+
+    /// @notice Reads a note, and lets it fade for each round that the client has missed.
+    function unpack(Note memory self, uint256 word, uint256 clock) internal pure {
+        unchecked {
+            uint256 missed = (clock + LAST_TICK - uint16(word)) % LAST_TICK;
+            self.isFresh = word != 0 && missed == 0;
+            self.strikes = excess((word >> 16) % 2 ** 5, missed);
+            self.standing = CLEAN - excess(uint8(word >> 21), HEALING * missed);
+            self.lag = self.isFresh ? LIFT + ((word >> 29) % 2 ** 14) - FULL / 2 : LIFT;
+            int256 pull = int256(((word >> 43) % 2 ** MANTISSA_BITS) << ((word >> 56) % 2 ** 7));
+            self.pull = word >> 63 == 0 ? pull : -pull;
+        }
+    }
+
+    /// @notice From the lowest bit: the clock, the strikes, the standing lost, the lag, and the
+    /// pull as a mantissa, an exponent and a sign.
+    function pack(Note memory self, uint256 clock) internal pure returns (uint64) {
+        unchecked {
+            uint256 pull = SignedMath.abs(self.pull);
+            uint256 exponent = excess(Math.log2(pull) + 1, MANTISSA_BITS);
+            pull = (pull >> exponent) | (exponent << MANTISSA_BITS);
+            if (self.pull < 0) pull |= 1 << 20;
+            uint256 word = clock | (self.strikes << 16) | ((CLEAN - self.standing) << 21);
+            return uint64(word | ((self.lag + FULL / 2 - LIFT) << 29) | (pull << 43));
+        }
+    }
+}
+
+/// @dev How far `value` is above `limit`; 0 if it is not.
+function excess(uint256 value, uint256 limit) pure returns (uint256) {
+    unchecked {
+        return value > limit ? value - limit : 0;
+    }
+}
+
+/// @dev OpenZeppelin's `min` and `max` have no branch, and cost three times the gas.
+function least(uint256 a, uint256 b) pure returns (uint256) {
+    return a < b ? a : b;
+}
+
+function greatest(uint256 a, uint256 b) pure returns (uint256) {
+    return a > b ? a : b;
+}
