@@ -14,7 +14,6 @@ from fl_chain.config.recipe import LOSSES, OPTIMISERS, Recipe
 from fl_chain.config.schedules import SCHEDULES
 from fl_chain.config.settings import Settings
 from fl_chain.errors import InputError
-from fl_chain.learning import flower
 from fl_chain.learning.batches import has_labels
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.examples import (
@@ -35,6 +34,7 @@ from fl_chain.learning.sites import DatasetSite, Site
 from fl_chain.protocol.model import Layout, Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.training.datasets import Datasets, datasets_of
+from fl_chain.training.flower_clients import FlowerClients, load_flower_clients
 
 MakeModel = Callable[..., nn.Module]
 
@@ -52,6 +52,7 @@ class Workload:
     notes: list[str] = field(default_factory=list)
     # See `FirstModel`.
     plain_layout: Layout | None = None
+    flower: FlowerClients | None = None
 
     @property
     def plain_first(self) -> Model:
@@ -74,19 +75,19 @@ class Workload:
         """Tests the model of round `number` on the test set, or else through the Flower clients."""
         if self.learner and self.test is not None:
             return self.learner.score(model, self.test)
-        sites = [site for site in self.sites if isinstance(site, flower.FlowerSite)]
-        return flower.mean_scores(sites, model, number)
+        return self.flower.scores(model, number) if self.flower else Scores()
 
     def result(self, model: Model) -> Any:
-        """The model in the form that users get: a torch module, or Flower's list of arrays."""
+        """The model in the form that users get: a torch module, or Flower's arrays."""
         if self.learner:
             return self.learner.load(model)
-        return flower.arrays_of(model, sorted(model.tensors))
+        return self.flower and self.flower.result(model)
 
     def fingerprints(self) -> dict[str, str]:
         """Hashes of the first model and the data, to notice that a resumed run is another one."""
         data = fingerprint(site.examples for site in self.sites if isinstance(site, DatasetSite))
-        return {"first model": self.plain_first.hash.hex(), "data": data}
+        flower = self.flower.fingerprints() if self.flower else {}
+        return {"first model": self.plain_first.hash.hex(), "data": data, **flower}
 
 
 def recipe_of(settings: Settings) -> Recipe:
@@ -115,8 +116,7 @@ def load_workload(
     own site, and gives its federation's `schema`."""
     make_model = model_maker(settings)
     if settings.flower.client:
-        ids = range(settings.clients) if only is None else [only]
-        clients = [_flower_client(settings, id_) for id_ in ids]
+        clients = load_flower_clients(settings, only)
         return build_workload(settings, make_model, Datasets(clients, None))
     datasets = datasets_of(settings, scale_arrays=settings.model in MODELS, schema=schema)
     if only is not None and only >= len(datasets.clients):
@@ -135,32 +135,28 @@ def build_workload(
     recipe, schema = recipe_of(settings), datasets.schema
     make_module = make_model and sized(make_model, datasets, recipe.collate)
     given = datasets.clients if only is None else [datasets.clients[only]]
-    clients = [flower.numpy_client(client) for client in given]
+    flower = FlowerClients.among(given, settings, recipe)
+    flower_sites = flower.sites if flower else {}
     owners = [f"client {i if only is None else only}'s data" for i in range(len(given))]
     data = {
         index: DatasetExamples(given[index], owners[index])
-        for index, client in enumerate(clients)
-        if client is None
+        for index in range(len(given))
+        if index not in flower_sites
     }
     test = None if datasets.test is None else DatasetExamples(datasets.test, "the test set")
     if test is not None and len(test) == 0:
         raise InputError("the test set is empty")
-    if len(data) == len(clients) and not any(map(len, data.values())):
+    if not flower and not any(map(len, data.values())):
         raise InputError("no client has any example")
     if make_module is None and (data or test is not None):
         raise InputError("datasets need a model: only Flower clients bring their own")
 
     if schema and recipe.task == "auto" and (schema.classes or schema.target):
         recipe = replace(recipe, task="classification" if schema.classes else "regression")
-    flowers = [client for client in clients if client is not None]
-    if flowers and (setting := recipe.round_setting or (recipe.step and "train.step")):
-        raise InputError(
-            f"{setting} cannot reach a Flower client, which trains in its own way: apply it in its "
-            "fit, and pass it what it needs under flower.config"
-        )
     with seeded(settings.seed):
         if make_module is None:
-            learner, (model, names) = None, flower.first_model(flowers[0])
+            assert flower is not None
+            learner, model = None, flower.first_model()
             first = FirstModel(model, model.layout, [])
         else:
             with agreed(settings.seed):  # it may have random constants that no model file holds
@@ -171,18 +167,18 @@ def build_workload(
                 for examples in [*largest_first, *filter(None, [test])]:
                     with suppress(InputError):  # `_study` says why, if none of them will do
                         learner.shape_lazy_layers(examples)
-            first = pack_first_model(learner, _study(learner, largest_first, test), bool(flowers))
-            names = flower.names_in(learner.load(first.model), flowers[0]) if flowers else []
+            first = pack_first_model(learner, _study(learner, largest_first, test), bool(flower))
+            if flower:
+                flower.adopt(learner.load(first.model))
     sites: list[Site] = [
-        DatasetSite(learner, data[index])
-        if learner and index in data
-        else flower.FlowerSite(client, names, settings.flower.config)
-        for index, client in enumerate(clients)
+        DatasetSite(learner, data[index]) if learner and index in data else flower_sites[index]
+        for index in range(len(given))
     ]
     notes, schema = datasets.notes + first.notes, schema and schema.for_model(first.model)
+    notes += flower.notes if flower else []
     if recipe.evaluate and test is None:
         notes.append("train.evaluate is not called, as there is no test set")
-    return Workload(first.model, sites, learner, test, schema, notes, first.plain_layout)
+    return Workload(first.model, sites, learner, test, schema, notes, first.plain_layout, flower)
 
 
 def model_maker(settings: Settings) -> MakeModel | None:
@@ -211,12 +207,6 @@ def sized(
         return partial(make_model, tuple(inputs.shape[1:]), targets[0].numel())
     classes = 1 + max(int(all_targets(part).max()) for part in examples if len(part))
     return partial(make_model, tuple(inputs.shape[1:]), classes)
-
-
-def _flower_client(settings: Settings, id_: int) -> Any:
-    client_fn = load_function("flower.client", settings.flower.client or "", ())
-    with seeded(settings.seed, id_):
-        return flower.make_client(client_fn, id_, settings.clients, settings.flower.config)
 
 
 def _study(learner: Learner, sites: Sequence[Examples], test: Examples | None) -> Examples | None:
