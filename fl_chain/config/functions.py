@@ -18,9 +18,13 @@ def is_reference(text: str) -> bool:
 
 
 def load_function(
-    setting: str, reference: str | Callable[..., Any], builtins: Iterable[str]
+    setting: str,
+    reference: str | Callable[..., Any],
+    builtins: Iterable[str],
+    root: Path | None = None,
 ) -> Callable[..., Any]:
-    """The function that a setting names or holds. Errors name the `setting` and its `builtins`."""
+    """The function that a setting names or holds. Errors name the `setting` and its `builtins`.
+    Its module is sought in the folder `root`, or else in the working directory."""
     if callable(reference):
         return reference
     if not is_reference(reference):
@@ -29,16 +33,28 @@ def load_function(
             f"{setting} cannot be {reference!r}: use {known and f'{known} or '}module:function"
         )
     module, _, name = reference.rpartition(":")
-    folder = Path.cwd()  # a console script's path lacks it
+    folder = root or Path.cwd()  # a console script's path lacks it
     if module.endswith(".py"):
         folder, module = (folder / module).parent, Path(module).stem
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     try:
-        function: Callable[..., Any] = getattr(import_module(module), name)
+        loaded = import_module(module)
+        function: Callable[..., Any] = getattr(loaded, name)
     except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(f"{setting} cannot be {reference!r}: {error}") from error
+    if root and _is_shadowed(root, module, loaded.__file__):
+        raise InputError(
+            f"{setting} cannot be {reference!r}: {loaded.__file__} is loaded under that name, so "
+            "rename one of the two"
+        )
     return function
+
+
+def _is_shadowed(folder: Path, module: str, loaded: str | None) -> bool:
+    """Whether `folder` has this module, but Python has loaded another file under its name."""
+    own = folder.joinpath(*module.split(".")).with_suffix(".py")
+    return own.is_file() and not (loaded and own.resolve() == Path(loaded).resolve())
 
 
 def takes(function: Callable[..., Any], *arguments: object, **keywords: object) -> bool:

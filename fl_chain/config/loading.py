@@ -10,7 +10,9 @@ from typing import Any
 
 from fl_chain.errors import InputError
 
-FREE_KEYS = "flower.config."
+FLOWER_CONFIG = "flower.config."
+# The beginnings of keys whose names and types are the user's own.
+FREE_KEYS = (FLOWER_CONFIG, "flower.node.")
 _PATHS = {"model", "rule", "attack.name", "data.source", "data.test", "data.schema"}
 _PATHS |= {"train.function", "train.loss", "train.optimiser", "flower.client", "leakage.weights"}
 _PATHS |= {"train.schedule", "train.collate", "train.step", "train.evaluate"}
@@ -80,8 +82,8 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
     for name, value in table.items():
         typed = prefix + str(name).strip()
         key = canonical_key(typed)
-        if key.startswith(FREE_KEYS):  # these names are the user's own
-            key = FREE_KEYS + typed[len(FREE_KEYS) :]
+        for free in filter(key.startswith, FREE_KEYS):
+            key = free + typed[len(free) :]
         if isinstance(value, Mapping):
             yield from flatten(value, f"{key}.")
         else:

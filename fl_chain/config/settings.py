@@ -79,6 +79,10 @@ def _numbers_or_file(value: Any) -> object:
     return tuple(map(float, as_names(value.tolist() if hasattr(value, "tolist") else value)))
 
 
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
 def _none_by_name(value: object) -> object:
     return None if str(value).strip().lower() == "none" else value
 
@@ -167,11 +171,14 @@ class DataSettings(Section):
 
 
 class FlowerSettings(Section):
-    client: Function | None = None
+    """Names a Flower app, and adds to its contexts' `run_config` and `node_config`."""
+
+    client: Annotated[Function | None, BeforeValidator(_path_as_text)] = None
     config: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    node: dict[str, bool | int | float | str] = Field(default_factory=dict)
 
     def __hash__(self) -> int:
-        return hash((self.client, frozenset(self.config.items())))
+        return hash((self.client, frozenset(self.config.items()), frozenset(self.node.items())))
 
 
 class WatermarkSettings(Section):
@@ -250,8 +257,8 @@ class Settings(Section):
         nested: dict[str, Any] = {}
         for key, value in (item for layer in layers for item in flatten(layer)):
             if key.startswith(FREE_KEYS):
-                config = nested.setdefault("flower", {}).setdefault("config", {})
-                config[key.removeprefix(FREE_KEYS)] = value
+                section, table, name = key.split(".", 2)
+                nested.setdefault(section, {}).setdefault(table, {})[name] = value
                 continue
             if key not in known:
                 raise InputError(

@@ -187,6 +187,12 @@ class _Participant:
                         status.commits,
                         ", ".join(workload.scores(model, status.commits).shown()),
                     )
+            elif workload.flower and status.commits:
+                with seeded(settings.seed):  # a ServerApp's test data is not a client's to read
+                    scores = workload.flower.scores(model, status.commits, centrally=False)
+                logger.info(
+                    "model %d: %s", status.commits, ", ".join(scores.shown()) or "no scores"
+                )
             if self._private:
                 # The file's count may be out of date, and the chain's is 0 while the owner pauses.
                 self._private.rounds = max(settings.rounds, status.models)
@@ -211,6 +217,8 @@ class _Participant:
             logger.info("%s", note)
         mark = Marking(self._key, bound_hash(self._party, self._key)) if self._key else None
         kept = self._folder
+        if workload.flower:
+            workload.flower.keep_state(kept)
         protected = protect(
             workload.sites[0], workload, settings, kept / "leakage", mark, kept / "privacy.json"
         )

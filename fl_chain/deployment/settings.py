@@ -17,7 +17,15 @@ from fl_chain.protocol.server_step import PLAIN
 
 # The beginnings of keys. The counts of members and the rule are on the chain in their own right.
 _AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
-_LOCAL = ("train.device", "data.", "flower.client", "leakage.", "privacy.", "watermark.")
+_LOCAL = (
+    "train.device",
+    "data.",
+    "flower.client",
+    "flower.node.",
+    "leakage.",
+    "privacy.",
+    "watermark.",
+)
 
 
 def _confirmations(value: object) -> object:

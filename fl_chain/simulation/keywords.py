@@ -5,6 +5,7 @@ Wherever a setting takes `module:function`, its keyword takes the function itsel
 """
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from numpy.typing import ArrayLike
@@ -42,8 +43,9 @@ class ServerKeywords(TypedDict, total=False):
 
 
 class FlowerKeywords(TypedDict, total=False):
-    client: str | Callable[..., Any] | None
+    client: str | Path | Callable[..., Any] | None
     config: Mapping[str, bool | int | float | str]
+    node: Mapping[str, bool | int | float | str]
 
 
 class AttackKeywords(TypedDict, total=False):

@@ -67,7 +67,7 @@ class Run:
     """The result of `simulate`: the final model, its scores and each round's record.
 
     The scores are None without a test set. `model` is a torch module or, for Flower clients without
-    one, their list of arrays.
+    one, their arrays: by name if they have names, or else as a list.
     """
 
     accuracy: float | None

@@ -34,6 +34,7 @@ from fl_chain.simulation.trainer import Trainer
 from fl_chain.simulation.watermarks import enrol_owners
 from fl_chain.simulation.workers import Train, workers
 from fl_chain.training.datasets import Datasets
+from fl_chain.training.flower_clients import load_flower_clients
 from fl_chain.training.workload import Workload, build_workload, load_workload
 
 
@@ -68,7 +69,12 @@ def simulate(
     if not isinstance(client_datasets, Datasets):
         raise InputError("client_datasets must be a list with one dataset for each client")
     datasets = client_datasets if test is None else replace(client_datasets, test=test)
-    parsed = SimulationSettings.of({"clients": len(datasets.clients)}, settings)
+    count = {"clients": len(datasets.clients)} if datasets.clients else {}
+    parsed = SimulationSettings.of(count, settings)
+    if parsed.flower.client:
+        if datasets.clients:
+            raise InputError("flower.client makes the clients, so client_datasets must be []")
+        datasets = replace(datasets, clients=load_flower_clients(parsed))
     parsed = parsed.with_clients(len(datasets.clients))
     for name in {"model", "data"} & parsed.model_fields_set:
         raise InputError(f"simulate() takes its {name} as an argument, not as a setting")
@@ -122,6 +128,8 @@ def _run(
     out of the summary, as `simulate`'s arguments have replaced them."""
     if options.out and options.resume and (stored := stored_settings(options.out)):
         settings = settings.continuing(stored.get("server.momentum", 0))
+    if workload.flower and workload.flower.rounds and "rounds" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"rounds": workload.flower.rounds})
     trainer = Trainer(settings, defence, workload)
     with ExitStack() as stack:
         folder = checkpoint = None
@@ -133,6 +141,8 @@ def _run(
         records = checkpoint.records if checkpoint else []
         previous = checkpoint.previous if checkpoint else None
         start = Trajectory(model, settings.server.step, len(records), previous)
+        if workload.flower and options.out:
+            workload.flower.keep_state(options.out / SECRETS, len(records))
 
         aggregator: Aggregator
         if settings.private:

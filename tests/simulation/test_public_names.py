@@ -35,7 +35,10 @@ def test_every_setting_is_a_typed_keyword():
             yield from keys(get_type_hints(section), f"{name}.") if section else [prefix + name]
 
     settings = {key for key in SimulationSettings().flat() if not key.startswith("data.")}
-    assert set(keys(get_type_hints(Keywords))) == (settings - {"model"}) | {"flower.config"}
+    assert set(keys(get_type_hints(Keywords))) == (settings - {"model"}) | {
+        "flower.config",
+        "flower.node",
+    }
 
 
 def test_a_function_stands_for_its_name(tmp_path):

@@ -1,0 +1,1 @@
+"""A Flower app that tells three spirals apart with PyTorch."""

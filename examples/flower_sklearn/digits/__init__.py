@@ -1,0 +1,1 @@
+"""A Flower app that reads the digits that come with scikit-learn."""
