@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib.metadata import distribution
+from importlib.metadata import distribution, version
 
 import pytest
 
@@ -74,11 +74,13 @@ def test_a_built_wheel_simulates(home):
 
 def test_an_install_from_git_simulates_and_runs_flower_clients(home):
     install(home, f"git+{(home / 'repository').as_uri()}")
-    call("env/bin/pip", "install", "--no-compile", "fl-chain[flower]", "pytest", cwd=home)
+    packages = ["fl-chain[flower]", "pytest", f"scikit-learn=={version('scikit-learn')}"]
+    call("env/bin/pip", "install", "--no-compile", *packages, cwd=home)
     example = shutil.copy(ROOT / "examples/flower_client.py", home)
     settings = [f"flower.client={example}:client_fn", "flower.config.learning-rate=0.3"]
     settings += ["clients=6", "rounds=5"]
     assert accuracy(home, "flower", *(f"--set={setting}" for setting in settings)) > 0.9
     assert "final accuracy 9" in call("env/bin/python", example, cwd=home)
-    shutil.copy(ROOT / "tests/installed/with_flower.py", home)
-    call("env/bin/pytest", "with_flower.py", cwd=home)
+    shutil.copytree(home / "repository/examples", home / "examples")
+    tests = [shutil.copy(file, home) for file in ROOT.glob("tests/installed/with_flower*.py")]
+    call("env/bin/pytest", *sorted(tests), cwd=home)
