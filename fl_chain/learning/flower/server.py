@@ -59,7 +59,7 @@ class Server:
 class _StrategyServer(Server):
     """Asks a strategy for each round's messages, once and in order, as it may keep state."""
 
-    def __init__(self, strategy: Any, base: type, step: str, config: Config, seed: int) -> None:
+    def __init__(self, strategy: Any, base: Any, step: str, config: Config, seed: int) -> None:
         """`base` is the `FedAvg` of the strategy's API, which calls training `step`."""
         super().__init__(config, step == "fit")
         name = type(strategy).__name__
