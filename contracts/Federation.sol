@@ -20,14 +20,18 @@ contract Federation is IFederation, Rounds {
     using Bitmap for uint128;
     using RawBytes for address;
 
+    uint256 private constant COMMON_USED = 1 << 255;
+    uint64 private constant NOTE_USED = 1 << 63;
+
     address public immutable WEIGHER;
     IRule private immutable RULE;
     bool private immutable REMEMBERS;
 
     /// @dev The hash of the state that the rule paused with, or zero.
     mapping(uint256 round => bytes32) private _ruleStates;
-    /// @dev The rule's `Notes`. Four clients' share a slot, by id.
-    uint256 private _common;
+    /// @dev The rule's `Notes`. Four clients' share a slot, by id. Each has its top bit set, from
+    /// deployment on for a first round's, as overwriting a slot costs less than filling one.
+    uint256 private _common = COMMON_USED;
     uint64[2 ** 16] private _notes;
 
     constructor(Roster roster) Rounds(roster, false) {
@@ -36,6 +40,9 @@ contract Federation is IFederation, Rounds {
         (bool answered, bytes memory answer) =
             address(RULE).staticcall(abi.encodeCall(IRemembering.remembers, ()));
         REMEMBERS = answered && keccak256(answer) == keccak256(abi.encode(true));
+        for (uint256 id = 0; REMEMBERS && id < _clientCount; id += 4) {
+            _notes[id] = NOTE_USED;
+        }
     }
 
     function filter(
@@ -67,9 +74,9 @@ contract Federation is IFederation, Rounds {
     }
 
     function notesOf(uint256[] memory ids) public view returns (Notes memory notes) {
-        notes = Notes(_common, new uint64[](ids.length));
+        notes = Notes(_common % COMMON_USED, new uint256[](ids.length));
         for (uint256 i = 0; i < ids.length; ++i) {
-            notes.clients[i] = _notes[ids[i]];
+            notes.clients[i] = _notes[ids[i]] & ~NOTE_USED;
         }
     }
 
@@ -139,9 +146,12 @@ contract Federation is IFederation, Rounds {
         if (!REMEMBERS || !weighing.floorMet) return weighing;
 
         Notes memory notes = weighing.notes;
-        _common = notes.common;
+        if (notes.common >= COMMON_USED) revert BadVerdict();
+        _common = notes.common | COMMON_USED;
         for (uint256 i = 0; i < ids.length; ++i) {
-            _notes[ids[i]] = notes.clients[i];
+            uint256 note = notes.clients[i];
+            if (note >= NOTE_USED) revert BadVerdict();
+            _notes[ids[i]] = uint64(note) | NOTE_USED;
         }
         emit NotesWritten(_number, notes.common, notes.clients);
     }

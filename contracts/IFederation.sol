@@ -25,7 +25,7 @@ interface IFederation is IRounds {
     /// @param clients The seats whose weights the crowd floor lowered.
     event WeightsCapped(uint256 indexed round, uint256[] clients);
     /// @notice What an `IRemembering` rule has written, with a note for each accepted client.
-    event NotesWritten(uint256 indexed round, uint256 common, uint64[] clients);
+    event NotesWritten(uint256 indexed round, uint256 common, uint256[] clients);
 
     error BadVerdict();
 

@@ -5,11 +5,11 @@ import {Cohort, IRule, Verdict} from "./IRule.sol";
 
 /// @notice What a rule remembers. The federation keeps it, and gives it no meaning. Each part is
 /// zero until the rule first writes it.
-/// @param common About the whole federation.
-/// @param clients About each client of the `Cohort`. It waits for a client that is away.
+/// @param common About the whole federation; below 2^255.
+/// @param clients About each client of the `Cohort`; below 2^63. It waits for one that is away.
 struct Notes {
     uint256 common;
-    uint64[] clients;
+    uint256[] clients;
 }
 
 /// @notice How the model has been moving.

@@ -46,7 +46,7 @@ contract Spectral is IRemembering {
         returns (bytes memory nextState, Verdict memory verdict)
     {
         uint256 count = cohort.norms.length;
-        Notes memory blank = Notes(0, new uint64[](count));
+        Notes memory blank = Notes(0, new uint256[](count));
         return (nextState, _judge(cohort, Course(new int256[](count), 0, 0), blank));
     }
 
@@ -89,14 +89,14 @@ contract Spectral is IRemembering {
     function _recall(
         Cohort calldata cohort,
         int256[] memory headings,
-        uint64[] memory words,
+        uint256[] memory words,
         uint256 clock
     ) private pure returns (Findings memory found) {
         uint256 count = words.length;
         (found.hostile, found.headings) = (cohort.hostile, headings);
         found.cosines = Cosines.read(cohort.measurements, count);
         (found.notes, found.scores) = (new Note[](count), new uint256[](count));
-        (found.trust, found.kept) = (new uint256[](count), new uint256[](count));
+        found.kept = new uint256[](count);
         unchecked {
             for (uint256 i = 0; i < count; ++i) {
                 found.notes[i].unpack(words[i], clock);
@@ -167,15 +167,16 @@ contract Spectral is IRemembering {
                 note.standing = least(note.standing + HEALING, CLEAN);
                 // With no last round to average with, this one counts in full.
                 share = note.isFresh ? FULL : share + 1;
-                weights[i] = note.standing ** 3 * share * least(sizes[i], limits.size);
+                weights[i] = note.standing * note.standing * note.standing * share;
             }
             for (uint256 i = 0; i < verdict.flags.length; ++i) {
                 weights[verdict.flags[i].position] = 0;
             }
             (uint256 total, uint256 lengths) = (0, 0);
             for (uint256 i = 0; i < weights.length; ++i) {
-                total += weights[i];
-                lengths += weights[i] *= least(norms[i], limits.norm);
+                uint256 weight = weights[i] * least(sizes[i], limits.size);
+                total += weight;
+                lengths += weights[i] = weight * least(norms[i], limits.norm);
             }
             verdict.step = lengths / total;
         }
@@ -192,7 +193,7 @@ contract Spectral is IRemembering {
     ) private pure returns (uint256) {
         unchecked {
             (int256[] memory weights, uint256 total) = _floored(verdict.weights, found.hostile);
-            int256[] memory products = Cosines.times(found.cosines, weights);
+            int256[] memory products = Cosines.times(found.cosines, weights, 0, weights.length);
             uint256 size = Math.sqrt(Cosines.positiveDot(weights, products) * FULL) + 1;
             uint256 aggregate = (verdict.step * size) / (FULL * total);
             uint256 onward = (Cosines.positiveDot(weights, course.headings) * FULL) / size;

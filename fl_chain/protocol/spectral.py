@@ -22,7 +22,6 @@ _ODD_ROUND, _ALLOWED_STRIKES, _MOST_STRIKES = 5, 9, 20
 _BLOC_DISTANCE = 8
 # So many clients' worth of variance along one axis is let be. One unusual site has less.
 _FREE_VARIANCE = 3 * FULL // 2
-_PASSES = 2
 
 
 def spectral(cohort: Cohort) -> Verdict:
@@ -78,27 +77,22 @@ def _bloc_scores(cosines: Cosines, hostile: int) -> list[int]:
     along, variance = cosines.top_axis([FULL] * count)
     middle = _median(along)
     gaps = [abs(place - middle) for place in along]
-    limit, third = _BLOC_DISTANCE * (_crowd(gaps, hostile)[0] + 1), sorted(gaps)[-3]
-    if third > limit:
+    limit = _BLOC_DISTANCE * (_crowd(gaps, hostile)[0] + 1)
+    if sum(gap > limit for gap in gaps) >= 3:
         _, remaining = cosines.top_axis([1 if gap > limit else FULL for gap in gaps])
         if variance > remaining + FULL // 1024:
-            return [ONE * min(gap, third) // limit for gap in gaps]
+            return [ONE * gap // limit if gap > limit else 0 for gap in gaps]
     return [0] * count
 
 
 def _trim(cosines: Cosines, trust: list[int]) -> list[int]:
-    """Returns the fraction of its weight that each client keeps, after cuts along the axes of most
-    variance. The farther out it lies, and the more variance there is, the deeper the cut."""
-    kept, free = [FULL] * len(trust), _FREE_VARIANCE * FULL // sum(trust)
-    for _ in range(_PASSES):
-        along, variance = cosines.top_axis(_times(trust, kept))
-        if variance <= free:
-            break
-        whole = variance * (max(map(abs, along)) + 1)
-        kept = [
-            k - k * abs(a) * (variance - free) // whole for k, a in zip(kept, along, strict=True)
-        ]
-    return kept
+    """Returns the fraction of its weight that each client keeps, after a cut along the axis on
+    which the trusted vary most. The farther out it lies, and the more variance there is, the deeper
+    the cut."""
+    along, variance = cosines.top_axis(trust)
+    depth = max(variance - _FREE_VARIANCE * FULL // sum(trust), 0)
+    depth = (depth << 32 + BITS) // ((variance + 1) * (max(map(abs, along)) + 1))
+    return [FULL - (depth * abs(place) >> 32) for place in along]
 
 
 def _weigh_dissent(
@@ -111,7 +105,8 @@ def _weigh_dissent(
 ) -> None:
     """Raises the `scores` of those who oppose the others now, and lowers what is `kept` by those
     who have agreed less than the others for a while."""
-    count, weights = len(notes), _times(trust, kept)
+    count = len(notes)
+    weights = [max(own * left >> BITS, 1) for own, left in zip(trust, kept, strict=True)]
     total, products = sum(weights), cosines.times(weights)
     # 2 less the mean cosine with the others.
     dissent = [
@@ -185,11 +180,6 @@ def _note_pulls(
         cosine = min(max(product * of_product + heading * of_heading >> 32, -FULL), FULL)
         note.pull = norm * cosine >> BITS
     return length
-
-
-def _times(trust: list[int], kept: list[int]) -> list[int]:
-    """Weights of at most 1, none of them zero."""
-    return [max(own * fraction >> BITS, 1) for own, fraction in zip(trust, kept, strict=True)]
 
 
 def _crowd(values: list[int], hostile: int) -> tuple[int, int]:

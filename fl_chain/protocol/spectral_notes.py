@@ -8,13 +8,13 @@ from fl_chain.protocol.cosines import FULL
 LIFT = 8 * FULL
 # A full standing, and how much of it comes back each round.
 CLEAN, HEALING = 256, 11
-_LAST_TICK = 2**16 - 1
+_LAST_TICK = 2**15 - 1
 _MANTISSA_BITS = 13
 
 
 @dataclass(frozen=True)
 class Common:
-    """About the federation. `clock` counts rounds from 1 to 65,535 and round again, `peak` is the
+    """About the federation. `clock` counts rounds from 1 to 32,767 and round again, `peak` is the
     greatest (f + 1)th largest norm so far, and `length` is that of the model's last step."""
 
     clock: int
@@ -23,10 +23,10 @@ class Common:
 
     @classmethod
     def unpack(cls, word: int) -> "Common":
-        return cls(word % 2**16, (word >> 16) % 2**96, word >> 112)
+        return cls(word % 2**15, (word >> 15) % 2**96, word >> 111)
 
     def pack(self) -> int:
-        return self.clock | self.peak << 16 | self.length << 112
+        return self.clock | self.peak << 15 | self.length << 111
 
     @property
     def next_clock(self) -> int:
@@ -50,15 +50,15 @@ class Note:
     @classmethod
     def unpack(cls, word: int, clock: int) -> "Note":
         """Reads a note, and lets it fade for each round that the client has missed."""
-        missed = (clock + _LAST_TICK - word % 2**16) % _LAST_TICK
+        missed = (clock + _LAST_TICK - word % 2**15) % _LAST_TICK
         is_fresh = word != 0 and missed == 0
-        pull = (word >> 43) % 2**_MANTISSA_BITS << (word >> 56) % 2**7
+        pull = (word >> 42) % 2**_MANTISSA_BITS << (word >> 55) % 2**7
         return cls(
             is_fresh,
-            strikes=max((word >> 16) % 2**5 - missed, 0),
-            standing=CLEAN - max((word >> 21) % 2**8 - HEALING * missed, 0),
-            lag=LIFT + (word >> 29) % 2**14 - FULL // 2 if is_fresh else LIFT,
-            pull=-pull if word >> 63 else pull,
+            strikes=max((word >> 15) % 2**5 - missed, 0),
+            standing=CLEAN - max((word >> 20) % 2**8 - HEALING * missed, 0),
+            lag=LIFT + (word >> 28) % 2**14 - FULL // 2 if is_fresh else LIFT,
+            pull=-pull if word >> 62 else pull,
         )
 
     def pack(self, clock: int) -> int:
@@ -67,4 +67,4 @@ class Note:
         exponent = max(abs(self.pull).bit_length() - _MANTISSA_BITS, 0)
         pull = abs(self.pull) >> exponent | exponent << _MANTISSA_BITS | (self.pull < 0) << 20
         lag = self.lag + FULL // 2 - LIFT
-        return clock | self.strikes << 16 | CLEAN - self.standing << 21 | lag << 29 | pull << 43
+        return clock | self.strikes << 15 | CLEAN - self.standing << 20 | lag << 28 | pull << 42

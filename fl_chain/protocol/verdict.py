@@ -8,7 +8,7 @@ from fl_chain.protocol.measurements import Measurements
 
 @dataclass(frozen=True)
 class Notes:
-    """What a rule remembers: 256 bits about the federation, and 64 about each client, by position.
+    """What a rule remembers: 255 bits about the federation, and 63 about each client, by position.
     Each is 0 until the rule first writes it."""
 
     common: int = 0

@@ -11,7 +11,7 @@ from fl_chain.protocol.identity import hash_words
 from fl_chain.protocol.measurements import Measurements
 from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.parameters import ClientId, Seat, Seating
-from fl_chain.protocol.verdict import Cohort, Verdict
+from fl_chain.protocol.verdict import Cohort, Notes, Verdict
 
 Filtering = Literal["full", "degraded", "off"]
 
@@ -119,12 +119,15 @@ def weigh(
 
 
 def _check(verdict: Verdict, accepted: int) -> None:
+    notes = verdict.notes or Notes(0, [0] * accepted)
     if (
         len(verdict.weights) != accepted
         or not all(0 <= weight < 2**192 for weight in verdict.weights)
         or not 0 <= verdict.step < 2**96
         or not all(0 <= position < accepted for position in verdict.flags)
-        or (verdict.notes is not None and len(verdict.notes.clients) != accepted)
+        or len(notes.clients) != accepted
+        or not 0 <= notes.common < 2**255
+        or not all(0 <= note < 2**63 for note in notes.clients)
     ):
         raise Refusal("the rule's verdict breaks the limits that IRule sets")
 

@@ -8,7 +8,7 @@ import {Measurements} from "../../libraries/Measurements.sol";
 uint256 constant BITS = 14;
 uint256 constant FULL = 1 << BITS;
 
-/// @param packed The cosines, in six lanes of 40 bits to a word: word k of row i is at k·m + i.
+/// @param packed The cosines, in seven lanes of 36 bits to a word: word k of row i is at k·m + i.
 /// @param energy The sum of the squares in each row.
 struct Matrix {
     uint256[] packed;
@@ -23,42 +23,51 @@ library Cosines {
     uint256 private constant DISTANCE_PER_COSINE = (2 * Measurements.UNIT ** 2) >> BITS;
 
     function read(bytes calldata values, uint256 count) internal pure returns (Matrix memory) {
-        uint256[] memory packed = new uint256[](count * ((count + 5) / 6));
+        uint256[] memory packed = new uint256[](count * ((count + 6) / 7));
         uint256[] memory energy = new uint256[](count);
-        uint256[] memory row = new uint256[](count);
         for (uint256 i = 0; i < count; ++i) {
-            Measurements.readDistances(values, i, row);
-            energy[i] = _packRow(row, packed, i);
+            _readRow(Measurements.distancesToEarlier(values, i), packed, energy);
         }
         return Matrix(packed, energy);
     }
 
-    /// @notice Each direction's inner product with a mix of them all. No part of the mix may
-    /// exceed 1 in size.
-    function times(Matrix memory self, int256[] memory mix)
+    /// @notice Each direction's inner product with a mix of those from `first` to before `end`. No
+    /// part of the mix may exceed 1 in size.
+    function times(Matrix memory self, int256[] memory mix, uint256 first, uint256 end)
         internal
         pure
         returns (int256[] memory products)
     {
         uint256[] memory words = self.packed;
-        // Room for the last word's spare lanes, which the length then leaves out.
-        products = new int256[](mix.length + 5);
         assembly ("memory-safe") {
-            // The matrix is symmetric, so a sum of multiples of its rows gives six products a
-            // word. A negative lane borrows from the next; starting each at 2^39 repays that.
-            let size := shl(5, mload(mix))
-            for { let out := products } lt(out, add(products, size)) {} {
-                let lanes := 0x800000000080000000008000000000800000000080000000008000000000
-                for { let at := size } at { at := sub(at, 32) } {
-                    lanes := add(lanes, mul(mload(add(words, at)), mload(add(mix, at))))
-                }
-                for {} lanes { lanes := shr(40, lanes) } {
-                    out := add(out, 32)
-                    mstore(out, sub(and(lanes, 0xffffffffff), 0x8000000000))
-                }
-                words := add(words, size)
-            }
+            // With room for the last word's spare lanes.
+            products := mload(0x40)
             mstore(products, mload(mix))
+            let last := add(products, shl(5, mload(mix)))
+            mstore(0x40, add(last, 224))
+            // The matrix is symmetric, so a sum of multiples of its rows gives seven products a
+            // word. A negative lane borrows from the next; starting each at 2^35 repays that, as a
+            // hundred products of 28 bits stay below it.
+            first := shl(5, first)
+            for { let out := products } lt(out, last) { words := add(words, sub(last, products)) } {
+                let lanes := 0x800000000800000000800000000800000000800000000800000000800000000
+                // Two rows a step, as the loop costs as much as a product; first any odd one.
+                let at := shl(5, end)
+                if and(sub(at, first), 32) {
+                    lanes := add(lanes, mul(mload(add(words, at)), mload(add(mix, at))))
+                    at := sub(at, 32)
+                }
+                for {} sub(at, first) { at := sub(at, 32) } {
+                    let product := mul(mload(add(words, at)), mload(add(mix, at)))
+                    at := sub(at, 32)
+                    product := add(product, mul(mload(add(words, at)), mload(add(mix, at))))
+                    lanes := add(lanes, product)
+                }
+                for {} lanes { lanes := shr(36, lanes) } {
+                    out := add(out, 32)
+                    mstore(out, sub(and(lanes, 0xfffffffff), 0x800000000))
+                }
+            }
         }
     }
 
@@ -72,15 +81,17 @@ library Cosines {
         returns (int256[] memory along, uint256 reach, uint256 variance)
     {
         unchecked {
-            (int256[] memory mix, uint256 total) = _pivot(self.energy, weights);
-            along = times(self, mix);
-            reach = centre(along, weights, total);
+            (uint256 first, uint256 total) = pivot(self.energy, weights);
+            int256[] memory mix = new int256[](weights.length);
+            mix[first] = int256(FULL);
+            along = times(self, mix, first, first + 1);
             uint256 before;
+            reach = centre(along, weights, total);
             for (uint256 step = 0; step < ITERATIONS; ++step) {
                 scale(mix, along, weights, (1 << 32) / reach);
                 if (step == ITERATIONS - 1) before = Math.max(positiveDot(mix, along), 1);
                 variance = reach * FULL;
-                along = times(self, mix);
+                along = times(self, mix, 0, mix.length);
                 reach = centre(along, weights, total);
             }
             variance = (positiveDot(mix, along) * variance) / (before * total);
@@ -134,48 +145,57 @@ library Cosines {
         }
     }
 
-    /// @dev A mix of the pivot alone, which is the first of equals; and the weights' total.
-    function _pivot(uint256[] memory energy, int256[] memory weights)
-        private
+    /// @notice The first position with the most weighted energy, and the weights' total.
+    function pivot(uint256[] memory energy, int256[] memory weights)
+        internal
         pure
-        returns (int256[] memory mix, uint256 total)
+        returns (uint256 position, uint256 total)
     {
-        unchecked {
-            (uint256 pivot, uint256 most) = (0, 0);
-            for (uint256 i = 0; i < weights.length; ++i) {
-                uint256 weight = uint256(weights[i]);
-                total += weight;
-                weight *= energy[i];
-                if (weight > most) (pivot, most) = (i, weight);
+        assembly ("memory-safe") {
+            let most := 0
+            for { let at := shl(5, mload(weights)) } at { at := sub(at, 32) } {
+                let weight := mload(add(weights, at))
+                total := add(total, weight)
+                weight := mul(weight, mload(add(energy, at)))
+                if iszero(lt(weight, most)) {
+                    most := weight
+                    position := at
+                }
             }
-            mix = new int256[](weights.length);
-            mix[pivot] = int256(FULL);
+            position := sub(shr(5, position), 1)
         }
     }
 
-    /// @dev Turns row i's squared distances into its words of `packed`, and gives its energy.
-    function _packRow(uint256[] memory row, uint256[] memory word, uint256 i)
+    /// @dev Enters client i's cosines with itself and each earlier j, at (i, j) and at (j, i).
+    function _readRow(bytes calldata distances, uint256[] memory packed, uint256[] memory energy)
         private
         pure
-        returns (uint256 energy)
     {
         uint256 divisor = DISTANCE_PER_COSINE;
         assembly ("memory-safe") {
-            word := add(word, shl(5, add(i, 1)))
-            let size := shl(5, mload(row))
-            for { let end := add(row, size) } lt(row, end) { row := add(row, 192) } {
-                // From the word's last entry back to its first, shifting each one up.
-                let at := add(row, 192)
-                if gt(at, end) { at := end }
-                let lanes := 0
-                for {} sub(at, row) { at := sub(at, 32) } {
-                    let cosine := sub(0x4000, div(mload(at), divisor))
-                    lanes := add(shl(40, lanes), cosine)
-                    energy := add(energy, mul(cosine, cosine))
+            let i := shr(3, distances.length)
+            let lane := mul(36, mod(i, 7))
+            let column := add(add(packed, 32), shl(5, mul(div(i, 7), mload(energy))))
+            // From j = i back to 0, shifting each cosine up, and storing them after every seventh.
+            let lanes := 0x4000
+            let sum := 0x10000000
+            for { let j := i } 1 {} {
+                if iszero(mod(j, 7)) {
+                    mstore(add(packed, shl(5, add(add(i, 1), mul(div(j, 7), mload(energy))))), lanes)
+                    if iszero(j) { break }
+                    lanes := 0
                 }
-                mstore(word, lanes)
-                word := add(word, size)
+                let at := add(energy, shl(5, j))
+                j := sub(j, 1)
+                let cosine := shr(192, calldataload(add(distances.offset, shl(3, j))))
+                cosine := sub(0x4000, div(cosine, divisor))
+                lanes := add(shl(36, lanes), cosine)
+                sum := add(sum, mul(cosine, cosine))
+                mstore(at, add(mload(at), mul(cosine, cosine)))
+                at := add(column, shl(5, j))
+                mstore(at, add(mload(at), shl(lane, cosine)))
             }
+            mstore(add(energy, shl(5, add(i, 1))), sum)
         }
     }
 }

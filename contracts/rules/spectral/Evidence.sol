@@ -2,16 +2,14 @@
 pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
-import {SignedMath} from "@openzeppelin/contracts/utils/math/SignedMath.sol";
 import {Ranks} from "../../libraries/Ranks.sol";
 import {BITS, Cosines, FULL, Matrix} from "./Cosines.sol";
-import {LIFT, Note, excess, greatest, least} from "./Notebook.sol";
+import {LIFT, Note, excess, greatest, least, magnitude} from "./Notebook.sol";
 
 uint256 constant ONE = 1e18;
 
 /// @notice One round's findings, by position.
 /// @param scores With 18 decimals. Above 1, a client is flagged.
-/// @param trust The weight with which a client counts when the others are judged.
 /// @param kept The fraction of its weight that this round leaves a client.
 struct Findings {
     uint256 hostile;
@@ -19,7 +17,6 @@ struct Findings {
     int256[] headings;
     Note[] notes;
     uint256[] scores;
-    uint256[] trust;
     uint256[] kept;
 }
 
@@ -36,7 +33,6 @@ library Evidence {
     uint256 private constant BLOC_DISTANCE = 8;
     /// @dev So many clients' worth of variance along one axis is let be. One unusual site has less.
     uint256 private constant FREE_VARIANCE = (3 * FULL) / 2;
-    uint256 private constant PASSES = 2;
 
     /// @notice Scores above 1 those who lie far out along the axis of most variance, if they are at
     /// least three and the others vary less without them.
@@ -51,44 +47,40 @@ library Evidence {
             uint256[] memory gaps = _gaps(along, reach);
             (uint256 limit,) = _crowd(gaps, self.hostile);
             limit = BLOC_DISTANCE * (limit + 1);
-            uint256 third = Ranks.smallest(gaps, count - 3);
-            if (third <= limit) return;
+            uint256 members = 0;
             for (uint256 i = 0; i < count; ++i) {
-                if (gaps[i] > limit) weights[i] = 1;
+                if (gaps[i] > limit) (weights[i], members) = (1, members + 1);
             }
+            if (members < 3) return;
             (,, uint256 remaining) = self.cosines.topAxis(weights);
             if (variance <= remaining + FULL / 1024) return;
             for (uint256 i = 0; i < count; ++i) {
-                _raise(self.scores, i, (ONE * least(gaps[i], third)) / limit);
+                if (gaps[i] > limit) _raise(self.scores, i, (ONE * gaps[i]) / limit);
             }
         }
     }
 
-    /// @notice Cuts what is `kept` along the axes of most variance. The farther out a client lies,
-    /// and the more variance there is, the deeper the cut.
-    /// @return weights The trust times what is kept.
+    /// @notice Sets what is `kept`, by a cut along the axis on which the trusted vary most. The
+    /// farther out a client lies, and the more variance there is, the deeper the cut.
+    /// @return weights With which each client counts when the others are judged.
     function trim(Findings memory self) internal pure returns (int256[] memory weights) {
         unchecked {
-            (uint256[] memory trust, uint256[] memory kept) = (self.trust, self.kept);
+            (Note[] memory notes, uint256[] memory kept) = (self.notes, self.kept);
             weights = new int256[](kept.length);
             uint256 free = 0;
             for (uint256 i = 0; i < kept.length; ++i) {
-                Note memory note = self.notes[i];
-                bool isOut = self.scores[i] > ONE || note.strikes > ALLOWED_STRIKES;
-                uint256 own = isOut ? 1 : note.standing ** 3 >> (24 - BITS);
-                (trust[i], kept[i], weights[i]) = (own, FULL, int256(own));
-                free += own;
+                Note memory note = notes[i];
+                uint256 trust = (note.standing * note.standing * note.standing) >> (24 - BITS);
+                if (self.scores[i] > ONE || note.strikes > ALLOWED_STRIKES) trust = 1;
+                weights[i] = int256(trust);
+                free += trust;
             }
-            free = (FREE_VARIANCE * FULL) / free;
-            for (uint256 pass = 0; pass < PASSES; ++pass) {
-                (int256[] memory along, uint256 reach, uint256 variance) =
-                    self.cosines.topAxis(weights);
-                if (variance <= free) break;
-                for (uint256 i = 0; i < kept.length; ++i) {
-                    uint256 left = kept[i];
-                    left -= (left * SignedMath.abs(along[i]) * (variance - free)) / (variance * reach);
-                    (kept[i], weights[i]) = (left, int256(greatest((trust[i] * left) >> BITS, 1)));
-                }
+            (int256[] memory along, uint256 reach, uint256 variance) = self.cosines.topAxis(weights);
+            uint256 depth = excess(variance, (FREE_VARIANCE * FULL) / free);
+            depth = (depth << (32 + BITS)) / ((variance + 1) * reach);
+            for (uint256 i = 0; i < kept.length; ++i) {
+                uint256 left = kept[i] = FULL - ((depth * magnitude(along[i])) >> 32);
+                weights[i] = int256(greatest((uint256(weights[i]) * left) >> BITS, 1));
             }
         }
     }
@@ -131,14 +123,14 @@ library Evidence {
             for (uint256 i = 0; i < norms.length; ++i) {
                 Note memory note = self.notes[i];
                 if (!note.isFresh) continue;
-                int256 before = int256(least((SignedMath.abs(note.pull) * FULL) / norms[i], LIFT / 2));
+                int256 before = int256(least((magnitude(note.pull) * FULL) / norms[i], LIFT / 2));
                 curvatures[i] =
                     uint256(int256(LIFT) + (note.pull > 0 ? before : -before) - self.headings[i]);
                 ++fresh;
             }
             uint256 usual =
                 fresh == 0 ? LIFT : Ranks.smallest(curvatures, norms.length - fresh + fresh / 2);
-            uint256 unit = SignedMath.abs(int256(usual - LIFT)) + FULL / 100;
+            uint256 unit = magnitude(int256(usual - LIFT)) + FULL / 100;
             usual = least(usual, LIFT);
             for (uint256 i = 0; i < norms.length; ++i) {
                 Note memory note = self.notes[i];
@@ -176,7 +168,7 @@ library Evidence {
         returns (uint256[] memory dissent)
     {
         unchecked {
-            int256[] memory products = cosines.times(weights);
+            int256[] memory products = cosines.times(weights, 0, weights.length);
             uint256 total = 0;
             for (uint256 i = 0; i < weights.length; ++i) {
                 total += uint256(weights[i]);

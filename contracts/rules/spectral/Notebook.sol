@@ -2,7 +2,6 @@
 pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
-import {SignedMath} from "@openzeppelin/contracts/utils/math/SignedMath.sol";
 import {FULL} from "./Cosines.sol";
 
 /// @dev Added to signed values, to keep them positive.
@@ -11,7 +10,7 @@ uint256 constant LIFT = 8 * FULL;
 uint256 constant CLEAN = 256;
 uint256 constant HEALING = 11;
 
-/// @param clock Counts rounds from 1 to 65,535, and round again.
+/// @param clock Counts rounds from 1 to 32,767, and round again.
 /// @param peak The greatest (f + 1)th largest norm so far.
 /// @param length Of the model's last step.
 struct Common {
@@ -36,42 +35,42 @@ struct Note {
 /// @notice What `Spectral` remembers, and how that fits into words.
 /// `fl_chain/protocol/spectral_notes.py` is the twin.
 library Notebook {
-    uint256 private constant LAST_TICK = 2 ** 16 - 1;
+    uint256 private constant LAST_TICK = 2 ** 15 - 1;
     uint256 private constant MANTISSA_BITS = 13;
 
     function unpack(uint256 word) internal pure returns (Common memory) {
-        return Common(uint16(word), uint96(word >> 16), word >> 112);
+        return Common(word % 2 ** 15, uint96(word >> 15), word >> 111);
     }
 
     /// @notice Also moves the clock on.
     function pack(Common memory self) internal pure returns (uint256) {
         self.clock = (self.clock % LAST_TICK) + 1;
-        return self.clock | (self.peak << 16) | (self.length << 112);
+        return self.clock | (self.peak << 15) | (self.length << 111);
     }
 
     /// @notice Reads a note, and lets it fade for each round that the client has missed.
     function unpack(Note memory self, uint256 word, uint256 clock) internal pure {
         unchecked {
-            uint256 missed = (clock + LAST_TICK - uint16(word)) % LAST_TICK;
+            uint256 missed = (clock + LAST_TICK - (word % 2 ** 15)) % LAST_TICK;
             self.isFresh = word != 0 && missed == 0;
-            self.strikes = excess((word >> 16) % 2 ** 5, missed);
-            self.standing = CLEAN - excess(uint8(word >> 21), HEALING * missed);
-            self.lag = self.isFresh ? LIFT + ((word >> 29) % 2 ** 14) - FULL / 2 : LIFT;
-            int256 pull = int256(((word >> 43) % 2 ** MANTISSA_BITS) << ((word >> 56) % 2 ** 7));
-            self.pull = word >> 63 == 0 ? pull : -pull;
+            self.strikes = excess((word >> 15) % 2 ** 5, missed);
+            self.standing = CLEAN - excess(uint8(word >> 20), HEALING * missed);
+            self.lag = self.isFresh ? LIFT + ((word >> 28) % 2 ** 14) - FULL / 2 : LIFT;
+            int256 pull = int256(((word >> 42) % 2 ** MANTISSA_BITS) << ((word >> 55) % 2 ** 7));
+            self.pull = word >> 62 == 0 ? pull : -pull;
         }
     }
 
     /// @notice From the lowest bit: the clock, the strikes, the standing lost, the lag, and the
     /// pull as a mantissa, an exponent and a sign.
-    function pack(Note memory self, uint256 clock) internal pure returns (uint64) {
+    function pack(Note memory self, uint256 clock) internal pure returns (uint256) {
         unchecked {
-            uint256 pull = SignedMath.abs(self.pull);
+            uint256 pull = magnitude(self.pull);
             uint256 exponent = excess(Math.log2(pull) + 1, MANTISSA_BITS);
             pull = (pull >> exponent) | (exponent << MANTISSA_BITS);
             if (self.pull < 0) pull |= 1 << 20;
-            uint256 word = clock | (self.strikes << 16) | ((CLEAN - self.standing) << 21);
-            return uint64(word | ((self.lag + FULL / 2 - LIFT) << 29) | (pull << 43));
+            uint256 word = clock | (self.strikes << 15) | ((CLEAN - self.standing) << 20);
+            return word | ((self.lag + FULL / 2 - LIFT) << 28) | (pull << 42);
         }
     }
 }
@@ -83,11 +82,17 @@ function excess(uint256 value, uint256 limit) pure returns (uint256) {
     }
 }
 
-/// @dev OpenZeppelin's `min` and `max` have no branch, and cost three times the gas.
+/// @dev OpenZeppelin's `min`, `max` and `abs` avoid a branch, at the price of more gas.
 function least(uint256 a, uint256 b) pure returns (uint256) {
     return a < b ? a : b;
 }
 
 function greatest(uint256 a, uint256 b) pure returns (uint256) {
     return a > b ? a : b;
+}
+
+function magnitude(int256 value) pure returns (uint256) {
+    unchecked {
+        return uint256(value < 0 ? -value : value);
+    }
 }
