@@ -19,6 +19,7 @@ contract Federation is IFederation, Rounds {
     using Bitmap for uint256;
     using Bitmap for uint128;
     using RawBytes for address;
+    using Seats for address;
 
     uint256 private constant COMMON_USED = 1 << 255;
     uint64 private constant NOTE_USED = 1 << 63;
@@ -137,7 +138,7 @@ contract Federation is IFederation, Rounds {
     ) private returns (Weighing memory weighing) {
         uint256[] memory ids = (REMEMBERS ? lineup.accepted : 0).members();
         for (uint256 i = 0; i < ids.length; ++i) {
-            ids[i] = Seats.idIn(_clientIn(ids[i]));
+            ids[i] = Seats.idIn(lineup.seats.clientWord(lineup.edges, ids[i]));
         }
         bytes memory judge = WEIGHER.read(
             abi.encodeCall(Weigher.encodeJudge, (lineup, norms, measurements, state, notesOf(ids)))

@@ -438,7 +438,7 @@ abstract contract Rounds is IRounds, EIP712 {
     }
 
     /// @dev The client in `seat`, as `Seats` packs it.
-    function _clientIn(uint256 seat) internal view returns (uint256) {
+    function _clientIn(uint256 seat) private view returns (uint256) {
         return _seats.clientWord(_edgeCount, seat);
     }
 

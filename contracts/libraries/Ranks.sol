@@ -50,8 +50,10 @@ library Ranks {
     }
 
     function copy(uint256[] memory values) internal pure returns (uint256[] memory twin) {
-        twin = new uint256[](values.length);
         assembly ("memory-safe") {
+            twin := mload(0x40)
+            mstore(twin, mload(values))
+            mstore(0x40, add(twin, shl(5, add(mload(values), 1))))
             for { let at := shl(5, mload(values)) } at { at := sub(at, 32) } {
                 mstore(add(twin, at), mload(add(values, at)))
             }

@@ -7,25 +7,26 @@ import {Cohort, Flag, Verdict} from "../IRule.sol";
 import {CrowdFloor} from "../libraries/CrowdFloor.sol";
 import {Measurements} from "../libraries/Measurements.sol";
 import {Ranks} from "../libraries/Ranks.sol";
-import {BITS, Cosines, FULL} from "./spectral/Cosines.sol";
-import {Evidence, Findings, ONE} from "./spectral/Evidence.sol";
-import {CLEAN, Common, HEALING, Note, Notebook, greatest, least} from "./spectral/Notebook.sol";
+import {BITS, Cosines, FULL, Matrix} from "./spectral/Cosines.sol";
+import {Evidence, ONE} from "./spectral/Evidence.sol";
+import {CLEAN, Client, Common, HEALING, Notebook, greatest, least} from "./spectral/Notebook.sol";
 
 /// @notice The default rule; docs/filter.md says why it works. It flags the flagrant, lowers the
 /// weights of those who keep pulling away from the others, and averages the rest by size. No size
 /// or norm counts for more than the (f + 1)th largest. `fl_chain/protocol/spectral.py` is its twin.
 contract Spectral is IRemembering {
-    using Evidence for Findings;
+    using Evidence for Client[];
     using Notebook for Common;
-    using Notebook for Note;
+    using Notebook for Client;
+
+    /// @dev A direction's cosine with the next step is this mix, over 2^32, of its inner product
+    /// with the weighted sum and its heading.
+    struct Mix {
+        int256 ofProduct;
+        int256 ofHeading;
+    }
 
     int256 private constant HEADING_SCALE = int256((FULL << 46) / Measurements.UNIT ** 2);
-
-    /// @dev The (f + 1)th largest norm and size.
-    struct Limits {
-        uint256 norm;
-        uint256 size;
-    }
 
     function name() external pure returns (string memory) {
         return "spectral";
@@ -64,164 +65,100 @@ contract Spectral is IRemembering {
         pure
         returns (Verdict memory verdict)
     {
-        (uint256[] memory norms, uint256[] memory sizes) = (cohort.norms, cohort.sizes);
-        Common memory common = Notebook.unpack(notes.common);
-        Findings memory found = _recall(cohort, course.headings, notes.clients, common.clock);
-        uint256 rank = norms.length - found.hostile - 1;
-        Limits memory limits = Limits(Ranks.smallest(norms, rank), Ranks.smallest(sizes, rank));
-        common.peak = greatest(common.peak, limits.norm);
+        (Common memory common, uint256 hostile) = (Notebook.unpack(notes.common), cohort.hostile);
+        (Client[] memory clients, uint256 longest) = _recall(cohort, course, notes.clients, common);
+        Matrix memory cosines = Cosines.read(cohort.measurements, clients.length);
+        clients.weighDissent(Evidence.dissent(cosines, clients.trim(cosines, hostile)), hostile);
+        clients.countStrikes();
+        verdict.flags = _flags(clients, greatest(clients.length - hostile, hostile + 3));
+        _weigh(clients, longest, hostile, verdict);
 
-        _scoreNorms(found.scores, norms, sizes, limits, common.peak);
-        found.findBloc();
-        found.weighDissent(found.trim());
-        found.countStrikes(norms);
-        verdict.flags = _flags(found.scores, greatest(rank + 1, found.hostile + 3));
-        _weigh(found, norms, sizes, limits, verdict);
-
-        common.length = _notePulls(found, norms, course, verdict, common.length);
+        (int256[] memory weights, uint256 total) = _floored(verdict.weights, hostile);
+        int256[] memory products = Cosines.times(cosines, weights, 0, weights.length);
+        Mix memory mix = _nextStep(weights, products, course, common, verdict.step, total);
         notes.common = common.pack();
-        for (uint256 i = 0; i < norms.length; ++i) {
-            notes.clients[i] = found.notes[i].pack(common.clock);
-        }
+        _write(clients, products, mix, notes.clients, common.clock);
     }
 
-    /// @dev Turns `headings` into cosines, in place.
+    /// @dev Reads each client's note, and scores its norm, less what a size above the limit
+    /// explains. Also raises the peak, and turns the course's headings into cosines. `longest` is
+    /// the (f + 1)th largest norm.
     function _recall(
         Cohort calldata cohort,
-        int256[] memory headings,
+        Course memory course,
         uint256[] memory words,
-        uint256 clock
-    ) private pure returns (Findings memory found) {
-        uint256 count = words.length;
-        (found.hostile, found.headings) = (cohort.hostile, headings);
-        found.cosines = Cosines.read(cohort.measurements, count);
-        (found.notes, found.scores) = (new Note[](count), new uint256[](count));
-        found.kept = new uint256[](count);
+        Common memory common
+    ) private pure returns (Client[] memory clients, uint256 longest) {
         unchecked {
-            for (uint256 i = 0; i < count; ++i) {
-                found.notes[i].unpack(words[i], clock);
-                headings[i] = (headings[i] * HEADING_SCALE) >> 46;
-            }
-        }
-    }
-
-    /// @dev Scores each norm, less what a size above the limit explains.
-    function _scoreNorms(
-        uint256[] memory scores,
-        uint256[] memory norms,
-        uint256[] memory sizes,
-        Limits memory limits,
-        uint256 peak
-    ) private pure {
-        unchecked {
+            (uint256[] memory norms, uint256[] memory sizes) = (cohort.norms, cohort.sizes);
+            longest = Ranks.smallest(norms, norms.length - cohort.hostile - 1);
+            uint256 largest = Ranks.smallest(sizes, norms.length - cohort.hostile - 1);
+            common.peak = greatest(common.peak, longest);
             // A newcomer to a trained model has a long update, but not as long as all had at first.
-            uint256 tooLong = 3 * least(greatest(peak / 6, limits.norm), 4 * limits.norm);
-            for (uint256 i = 0; i < scores.length; ++i) {
-                uint256 size = sizes[i];
-                scores[i] = (ONE * norms[i] * least(size, limits.size)) / (size * tooLong);
+            uint256 tooLong = 3 * least(greatest(common.peak / 6, longest), 4 * longest);
+            clients = new Client[](norms.length);
+            for (uint256 i = 0; i < clients.length; ++i) {
+                Client memory client = clients[i];
+                client.unpack(words[i], common.clock);
+                client.heading = (course.headings[i] * HEADING_SCALE) >> 46;
+                course.headings[i] = client.heading;
+                (client.norm, client.size) = (norms[i], least(sizes[i], largest));
+                client.steadiness = least((4 * FULL * client.size) / largest, FULL);
+                client.score = (ONE * client.norm * client.size) / (sizes[i] * tooLong);
             }
         }
     }
 
     /// @dev The scores above 1, but for the `trusted` lowest. Later positions lose a tie.
-    function _flags(uint256[] memory scores, uint256 trusted)
+    function _flags(Client[] memory clients, uint256 trusted)
         private
         pure
         returns (Flag[] memory flags)
     {
         unchecked {
-            uint256[] memory keys = new uint256[](scores.length);
+            uint256[] memory keys = new uint256[](clients.length);
             uint256 count = 0;
             for (uint256 i = 0; i < keys.length; ++i) {
-                if (scores[i] <= ONE) continue;
-                keys[i] = (scores[i] << 7) | i;
-                ++count;
+                uint256 score = clients[i].score;
+                if (score > ONE) (keys[i], count) = ((score << 7) | i, count + 1);
             }
             uint256 spared = trusted + count > keys.length ? Ranks.smallest(keys, trusted - 1) : 0;
             flags = new Flag[](least(count, keys.length - trusted));
             count = 0;
             for (uint256 i = 0; count < flags.length; ++i) {
                 if (keys[i] <= spared) continue;
-                flags[count] = Flag(i, scores[i]);
+                (flags[count].position, flags[count].score) = (i, keys[i] >> 7);
                 ++count;
+                clients[i].size = 0; // and so its weight
             }
         }
     }
 
     /// @dev Moves each standing by what this round left of it, and sets the weights and the step.
-    function _weigh(
-        Findings memory found,
-        uint256[] memory norms,
-        uint256[] memory sizes,
-        Limits memory limits,
-        Verdict memory verdict
-    ) private pure {
+    function _weigh(Client[] memory clients, uint256 longest, uint256 hostile, Verdict memory verdict)
+        private
+        pure
+    {
         unchecked {
-            uint256[] memory weights = verdict.weights = new uint256[](norms.length);
-            uint256 typical = greatest(Ranks.median(found.kept), 1);
+            uint256[] memory weights = verdict.weights = new uint256[](clients.length);
             for (uint256 i = 0; i < weights.length; ++i) {
-                Note memory note = found.notes[i];
-                uint256 share =
-                    found.hostile == 0 ? FULL : least((found.kept[i] * FULL) / typical, FULL);
-                note.standing -= (note.standing * (FULL - share)) / (5 * FULL);
-                note.standing = least(note.standing + HEALING, CLEAN);
+                weights[i] = clients[i].kept;
+            }
+            uint256 typical = greatest(Ranks.median(weights), 1);
+            uint256 total = 0;
+            for (uint256 i = 0; i < weights.length; ++i) {
+                Client memory client = clients[i];
+                uint256 share = (client.kept * FULL) / typical;
+                if (share > FULL || hostile == 0) share = FULL;
+                uint256 standing = client.standing;
+                standing = least(standing - (standing * (FULL - share)) / (5 * FULL) + HEALING, CLEAN);
+                client.standing = standing;
                 // With no last round to average with, this one counts in full.
-                share = note.isFresh ? FULL : share + 1;
-                weights[i] = note.standing * note.standing * note.standing * share;
+                share = (client.isFresh ? FULL : share + 1) * standing * standing * standing;
+                total += share *= client.size;
+                verdict.step += weights[i] = share * least(client.norm, longest);
             }
-            for (uint256 i = 0; i < verdict.flags.length; ++i) {
-                weights[verdict.flags[i].position] = 0;
-            }
-            (uint256 total, uint256 lengths) = (0, 0);
-            for (uint256 i = 0; i < weights.length; ++i) {
-                uint256 weight = weights[i] * least(sizes[i], limits.size);
-                total += weight;
-                lengths += weights[i] = weight * least(norms[i], limits.norm);
-            }
-            verdict.step = lengths / total;
-        }
-    }
-
-    /// @dev Works out the step that the edges will take, under the crowd floor and with momentum.
-    /// Notes how hard each update pulls along it, and gives its length.
-    function _notePulls(
-        Findings memory found,
-        uint256[] memory norms,
-        Course memory course,
-        Verdict memory verdict,
-        uint256 length
-    ) private pure returns (uint256) {
-        unchecked {
-            (int256[] memory weights, uint256 total) = _floored(verdict.weights, found.hostile);
-            int256[] memory products = Cosines.times(found.cosines, weights, 0, weights.length);
-            uint256 size = Math.sqrt(Cosines.positiveDot(weights, products) * FULL) + 1;
-            uint256 aggregate = (verdict.step * size) / (FULL * total);
-            uint256 onward = (Cosines.positiveDot(weights, course.headings) * FULL) / size;
-            uint256 carried = (course.slope * aggregate * onward) >> (2 * BITS);
-            carried = least(carried, (course.most * length) >> BITS);
-            length = aggregate ** 2 + ((2 * aggregate * carried * onward) >> BITS) + carried ** 2;
-            length = Math.sqrt(length) + 1;
-            aggregate = (aggregate << (32 + BITS)) / (size * length);
-            _project(found, norms, products, int256(aggregate), int256((carried << 32) / length));
-            return length;
-        }
-    }
-
-    /// @dev Sets each pull, from the shares that the aggregate and the last step have in the next.
-    function _project(
-        Findings memory found,
-        uint256[] memory norms,
-        int256[] memory products,
-        int256 ofProduct,
-        int256 ofHeading
-    ) private pure {
-        unchecked {
-            for (uint256 i = 0; i < norms.length; ++i) {
-                int256 cosine = (products[i] * ofProduct + found.headings[i] * ofHeading) >> 32;
-                if (cosine > int256(FULL)) cosine = int256(FULL);
-                if (cosine < -int256(FULL)) cosine = -int256(FULL);
-                found.notes[i].pull = (int256(norms[i]) * cosine) >> BITS;
-            }
+            verdict.step /= total;
         }
     }
 
@@ -236,6 +173,48 @@ contract Spectral is IRemembering {
         unchecked {
             for (uint256 i = 0; i < weights.length; ++i) {
                 total += uint256(weights[i] = int256(proportions[i]));
+            }
+        }
+    }
+
+    /// @dev Works out the step that the edges will take with momentum, and notes its length.
+    /// @param products Each direction's inner product with the sum under these `weights`.
+    function _nextStep(
+        int256[] memory weights,
+        int256[] memory products,
+        Course memory course,
+        Common memory common,
+        uint256 step,
+        uint256 total
+    ) private pure returns (Mix memory) {
+        unchecked {
+            uint256 size = Math.sqrt(Cosines.positiveDot(weights, products) * FULL) + 1;
+            step = (step * size) / (FULL * total); // now the aggregate's length
+            uint256 onward = (Cosines.positiveDot(weights, course.headings) * FULL) / size;
+            uint256 carried = (course.slope * step * onward) >> (2 * BITS);
+            carried = least(carried, (course.most * common.length) >> BITS);
+            uint256 length = step ** 2 + ((2 * step * carried * onward) >> BITS) + carried ** 2;
+            common.length = length = Math.sqrt(length) + 1;
+            return Mix(int256((step << (32 + BITS)) / (size * length)), int256((carried << 32) / length));
+        }
+    }
+
+    /// @dev Notes how hard each update pulls along the next step, and packs each note.
+    function _write(
+        Client[] memory clients,
+        int256[] memory products,
+        Mix memory mix,
+        uint256[] memory words,
+        uint256 clock
+    ) private pure {
+        unchecked {
+            for (uint256 i = 0; i < words.length; ++i) {
+                Client memory client = clients[i];
+                int256 cosine = (products[i] * mix.ofProduct + client.heading * mix.ofHeading) >> 32;
+                if (cosine > int256(FULL)) cosine = int256(FULL);
+                if (cosine < -int256(FULL)) cosine = -int256(FULL);
+                client.pull = (int256(client.norm) * cosine) >> BITS;
+                words[i] = client.pack(clock);
             }
         }
     }

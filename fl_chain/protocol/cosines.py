@@ -16,15 +16,17 @@ _ITERATIONS = 3
 
 @dataclass(frozen=True)
 class Cosines:
-    """`matrix` has each pair's cosine, and `energy` the sum of the squares in each of its rows."""
+    """`matrix` has each pair's cosine, and `nearness` each client's greatest with
+    another, plus 2."""
 
     matrix: Integers
-    energy: Integers
+    nearness: Integers
 
     @classmethod
     def of(cls, measurements: Measurements) -> "Cosines":
         matrix = FULL - measurements.squared_distances.astype(np.int64) // (2 * UNIT**2 >> BITS)
-        return cls(matrix, (matrix**2).sum(axis=1))
+        others = ~np.eye(len(matrix), dtype=np.bool_)
+        return cls(matrix, (matrix + 2 * FULL).max(axis=1, where=others, initial=0))
 
     def __len__(self) -> int:
         return len(self.matrix)
@@ -38,7 +40,7 @@ class Cosines:
         """Finds the axis along which the directions, with these weights, vary most. Returns each
         one's place along it, at some scale, and that variance.
 
-        It is power iteration, from the client with the most weighted energy.
+        It is power iteration, from a trusted client that is most like some other.
         """
         weights, total = np.array(positive), sum(positive)
 
@@ -46,7 +48,7 @@ class Cosines:
             places = products >> BITS
             return places - int(places @ weights) // total
 
-        along = centred(FULL * self.matrix[np.argmax(self.energy * weights)])
+        along = centred(FULL * self.matrix[np.argmax(self.nearness * weights)])
         for _ in range(_ITERATIONS):
             before, largest = along, int(np.abs(along).max()) + 1
             mix = before * weights * ((1 << 32) // largest) >> 32

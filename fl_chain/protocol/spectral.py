@@ -5,7 +5,8 @@ Cosines and fractions have 14 fractional bits, so `FULL` stands for 1. Every div
 non-negative numbers, or an arithmetic shift, so both languages round alike.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from math import isqrt
 
 import numpy as np
@@ -16,169 +17,183 @@ from fl_chain.protocol.encoding import ONE, UNIT
 from fl_chain.protocol.spectral_notes import CLEAN, HEALING, LIFT, Common, Note
 from fl_chain.protocol.verdict import Cohort, Notes, Verdict
 
+_HEADING_SCALE = (FULL << 46) // UNIT**2
 # What a round can add to a client's strikes, the most that go unflagged, and the most it can have.
 _ODD_ROUND, _ALLOWED_STRIKES, _MOST_STRIKES = 5, 9, 20
 # A bloc lies this many times as far out along an axis as the crowd does.
-_BLOC_DISTANCE = 8
+_BLOC_DISTANCE = 5
 # So many clients' worth of variance along one axis is let be. One unusual site has less.
 _FREE_VARIANCE = 3 * FULL // 2
+
+
+@dataclass
+class _Client:
+    """One client in this round. Above a `score` of 1 it is flagged, and `kept` is the fraction of
+    its weight that the round leaves it. Evidence counts by its `steadiness`: less for few rows."""
+
+    note: Note
+    norm: int
+    size: int
+    heading: int
+    steadiness: int
+    score: int
+    kept: int = FULL
 
 
 def spectral(cohort: Cohort) -> Verdict:
     """Flags the flagrant, lowers the weights of those who keep pulling away from the others, and
     averages the rest by size. No size or norm counts for more than the (f + 1)th largest."""
-    count, hostile = len(cohort.norms), cohort.hostile
-    common = Common.unpack(cohort.notes.common)
-    notes = [Note.unpack(word, common.clock) for word in cohort.notes.clients or [0] * count]
-    cosines = Cosines.of(cohort.measurements)
-    scale = (FULL << 46) // UNIT**2
-    headings = [heading * scale >> 46 for heading in cohort.measurements.headings]
+    hostile, common = cohort.hostile, Common.unpack(cohort.notes.common)
     longest, largest = (sorted(values)[-hostile - 1] for values in (cohort.norms, cohort.sizes))
-    sizes = [min(size, largest) for size in cohort.sizes]
     peak = max(common.peak, longest)
-
     # A newcomer to a trained model has a long update, but not as long as all had at first.
     too_long = 3 * min(max(peak // 6, longest), 4 * longest)
-    scores = [
-        max(ONE * norm * counted // (size * too_long), bloc)
-        for norm, size, counted, bloc in zip(
-            cohort.norms, cohort.sizes, sizes, _bloc_scores(cosines, hostile), strict=True
+    words = cohort.notes.clients or [0] * len(cohort.norms)
+    clients = [
+        _Client(
+            Note.unpack(word, common.clock),
+            norm,
+            min(size, largest),
+            heading * _HEADING_SCALE >> 46,
+            steadiness=min(4 * FULL * size // largest, FULL),
+            score=ONE * norm * min(size, largest) // (size * too_long),
+        )
+        for word, norm, size, heading in zip(
+            words, cohort.norms, cohort.sizes, cohort.measurements.headings, strict=True
         )
     ]
-    trust = [
-        1 if score > ONE or note.strikes > _ALLOWED_STRIKES else note.standing**3 >> 24 - BITS
-        for score, note in zip(scores, notes, strict=True)
-    ]
-    kept = _trim(cosines, trust)
-    _weigh_dissent(cosines, hostile, trust, kept, scores, notes)
-    _count_strikes(cohort.norms, headings, scores, notes)
-    flags = _flags(scores, cohort.trusted)
+    cosines = Cosines.of(cohort.measurements)
+    _weigh_dissent(clients, cosines, hostile, _trim(clients, cosines, hostile))
+    _count_strikes(clients)
 
-    typical, weights, total = max(_median(kept), 1), [], 0
-    for i, note in enumerate(notes):
-        share = min(kept[i] * FULL // typical, FULL) if hostile else FULL
+    suspects = sorted(range(len(clients)), key=lambda i: clients[i].score)[cohort.trusted :]
+    flags = {i: clients[i].score for i in sorted(suspects) if clients[i].score > ONE}
+    typical, weights, total = max(_median([client.kept for client in clients]), 1), [], 0
+    for i, client in enumerate(clients):
+        note, share = client.note, min(client.kept * FULL // typical, FULL) if hostile else FULL
         lost = note.standing * (FULL - share) // (5 * FULL)
         note.standing = min(note.standing - lost + HEALING, CLEAN)
         # With no last round to average with, this one counts in full.
-        weight = note.standing**3 * (FULL if note.is_fresh else share + 1) * sizes[i]
-        weights.append(0 if i in flags else weight * min(cohort.norms[i], longest))
+        weight = note.standing**3 * (FULL if note.is_fresh else share + 1) * client.size
+        weights.append(0 if i in flags else weight * min(client.norm, longest))
         total += 0 if i in flags else weight
     step = sum(weights) // total
 
-    length = _note_pulls(cohort, cosines, headings, weights, step, common.length, notes)
+    length = _note_pulls(clients, cosines, cohort, weights, step, common.length)
     after = Common(common.next_clock, peak, length)
-    return Verdict(weights, step, flags, Notes(after.pack(), [n.pack(after.clock) for n in notes]))
+    notes = Notes(after.pack(), [client.note.pack(after.clock) for client in clients])
+    return Verdict(weights, step, flags, notes)
 
 
-def _bloc_scores(cosines: Cosines, hostile: int) -> list[int]:
-    """Scores above 1 those who lie far out along the axis of most variance, if they are at least
-    three and the others vary less without them."""
-    count = len(cosines)
-    along, variance = cosines.top_axis([FULL] * count)
-    middle = _median(along)
-    gaps = [abs(place - middle) for place in along]
-    limit = _BLOC_DISTANCE * (_crowd(gaps, hostile)[0] + 1)
-    if sum(gap > limit for gap in gaps) >= 3:
-        _, remaining = cosines.top_axis([1 if gap > limit else FULL for gap in gaps])
-        if variance > remaining + FULL // 1024:
-            return [ONE * gap // limit if gap > limit else 0 for gap in gaps]
-    return [0] * count
-
-
-def _trim(cosines: Cosines, trust: list[int]) -> list[int]:
-    """Returns the fraction of its weight that each client keeps, after a cut along the axis on
-    which the trusted vary most. The farther out it lies, and the more variance there is, the deeper
-    the cut."""
-    along, variance = cosines.top_axis(trust)
+def _trim(clients: list[_Client], cosines: Cosines, hostile: int) -> list[int]:
+    """Looks along the axes of most variance. It scores any bloc, and sets what each client keeps:
+    the farther out it lies among the trusted, and the more they vary, the less. Returns the weights
+    with which each counts when the others are judged."""
+    bloc, with_bloc = _far_out(clients, cosines, hostile)
+    along, variance = cosines.top_axis(trust := _trust(clients, bloc))
+    if with_bloc > variance + FULL // 1024:
+        for i, score in bloc.items():
+            clients[i].score = max(clients[i].score, score)
+    elif with_bloc:  # the others vary as much without it, so it is one group among several
+        along, variance = cosines.top_axis(trust := _trust(clients, {}))
     depth = max(variance - _FREE_VARIANCE * FULL // sum(trust), 0)
     depth = (depth << 32 + BITS) // ((variance + 1) * (max(map(abs, along)) + 1))
-    return [FULL - (depth * abs(place) >> 32) for place in along]
+    for client, place in zip(clients, along, strict=True):
+        client.kept -= depth * abs(place) >> 32
+    return [max(own * client.kept >> BITS, 1) for own, client in zip(trust, clients, strict=True)]
+
+
+def _far_out(clients: list[_Client], cosines: Cosines, hostile: int) -> tuple[dict[int, int], int]:
+    """Scores those who lie far out along the axis on which all vary most, and gives that variance;
+    or nothing, unless at least three and f / 2 are also half as far out as the farthest."""
+    along, variance = cosines.top_axis([FULL] * len(clients))
+    middle = _median(along)
+    gaps = [abs(place - middle) * c.steadiness for place, c in zip(along, clients, strict=True)]
+    limit = _BLOC_DISTANCE * (_crowd(gaps, hostile)[0] + FULL)
+    bloc = {i: ONE * gap // limit for i, gap in enumerate(gaps) if gap > limit}
+    far = max(limit, max(gaps) // 2)
+    members = sum(gap > far for gap in gaps)
+    return (bloc, variance) if members >= max(3, hostile // 2) and variance else ({}, 0)
+
+
+def _trust(clients: list[_Client], bloc: Mapping[int, int]) -> list[int]:
+    """The cube of each standing, but next to nothing for the flagged and for a `bloc`."""
+    return [
+        1
+        if i in bloc or client.score > ONE or client.note.strikes > _ALLOWED_STRIKES
+        else client.note.standing**3 >> 24 - BITS
+        for i, client in enumerate(clients)
+    ]
 
 
 def _weigh_dissent(
-    cosines: Cosines,
-    hostile: int,
-    trust: list[int],
-    kept: list[int],
-    scores: list[int],
-    notes: list[Note],
+    clients: list[_Client], cosines: Cosines, hostile: int, weights: list[int]
 ) -> None:
-    """Raises the `scores` of those who oppose the others now, and lowers what is `kept` by those
-    who have agreed less than the others for a while."""
-    count = len(notes)
-    weights = [max(own * left >> BITS, 1) for own, left in zip(trust, kept, strict=True)]
-    total, products = sum(weights), cosines.times(weights)
+    """Raises the scores of those who oppose the others now, and lowers what is kept by those who
+    have agreed less than the others for a while."""
+    count, total = len(clients), sum(weights)
     # 2 less the mean cosine with the others.
     dissent = [
-        (2 * FULL * (total - own) + FULL * own - product) // (total - own)
-        for own, product in zip(weights, products, strict=True)
+        (FULL * (2 * total - own) - product) // (total - own)
+        for own, product in zip(weights, cosines.times(weights), strict=True)
     ]
     usual, deviation = _crowd(dissent, hostile)
     consensus = max(2 * FULL - usual, 0)
-    limit, lags = 3 * deviation + 2 * consensus // 3 + FULL // count, []
-    for i, note in enumerate(notes):
-        scores[i] = max(scores[i], ONE * max(dissent[i] - usual, 0) // limit)
-        lag = LIFT + dissent[i] - usual
+    limit, lags = 3 * deviation + max(5 * consensus // 6, FULL // count), []
+    for client, own in zip(clients, dissent, strict=True):
+        client.score = max(client.score, ONE * max(own - usual, 0) // limit)
+        note, lag = client.note, LIFT + own - usual
         lags.append((4 * note.lag + lag) // 5 if note.is_fresh else lag)
         note.lag = (4 * note.lag + min(max(lag, LIFT - FULL // 4), LIFT + FULL // 4)) // 5
 
     usual, deviation = _crowd(lags, hostile)
-    tolerance = (2 * deviation + consensus // 2 + FULL // (3 * count)) ** 4
+    limit = (2 * deviation + consensus // 2 + FULL // (3 * count)) ** 4
     runner_up = sorted(lags)[-2]  # so that one unusual site loses nothing
-    for i, lag in enumerate(lags):
-        kept[i] = kept[i] * tolerance // (tolerance + max(min(lag, runner_up) - usual, 0) ** 4)
+    for client, lag in zip(clients, lags, strict=True):
+        client.kept = client.kept * limit // (limit + max(min(lag, runner_up) - usual, 0) ** 4)
 
 
-def _count_strikes(
-    norms: Sequence[int], headings: list[int], scores: list[int], notes: list[Note]
-) -> None:
+def _count_strikes(clients: list[_Client]) -> None:
     """Gives strikes for a flagrant round and for a loss that curves the wrong way, takes one off,
-    and raises the `scores` of those who have too many."""
+    and raises the scores of those who have too many."""
     curvatures = {}
-    for i, note in enumerate(notes):
-        if note.is_fresh:
-            before = min(abs(note.pull) * FULL // norms[i], LIFT // 2)
-            curvatures[i] = LIFT + (before if note.pull > 0 else -before) - headings[i]
+    for i, client in enumerate(clients):
+        if client.note.is_fresh:
+            before = min(abs(pull := client.note.pull) * FULL // client.norm, LIFT // 2)
+            curvatures[i] = LIFT + (before if pull > 0 else -before) - client.heading
     usual = _median(list(curvatures.values())) if curvatures else LIFT
-    for i, note in enumerate(notes):
+    unit = FULL * (abs(usual - LIFT) + FULL // 100)
+    for i, client in enumerate(clients):
         wrong = max(min(usual, LIFT) - curvatures.get(i, LIFT), 0)
-        earned = min(12 * wrong // (abs(usual - LIFT) + FULL // 100), _ODD_ROUND)
-        earned = _ODD_ROUND if scores[i] > ONE else earned
+        earned = min(12 * wrong * client.steadiness // unit, _ODD_ROUND)
+        earned, note = _ODD_ROUND if client.score > ONE else earned, client.note
         note.strikes = min(max(note.strikes + earned - 1, 0), _MOST_STRIKES)
-        scores[i] = max(scores[i], ONE * note.strikes // _ALLOWED_STRIKES)
-
-
-def _flags(scores: list[int], trusted: int) -> dict[int, int]:
-    """The scores above 1, by position, but for the `trusted` lowest."""
-    suspects = sorted(range(len(scores)), key=scores.__getitem__)[trusted:]
-    return {i: scores[i] for i in sorted(suspects) if scores[i] > ONE}
+        client.score = max(client.score, ONE * note.strikes // _ALLOWED_STRIKES)
 
 
 def _note_pulls(
-    cohort: Cohort,
+    clients: list[_Client],
     cosines: Cosines,
-    headings: list[int],
-    weights: list[int],
+    cohort: Cohort,
+    proportions: list[int],
     step: int,
     last_length: int,
-    notes: list[Note],
 ) -> int:
     """Works out the step that the edges will take, under the crowd floor and with momentum. Notes
     how hard each update pulls along it, and returns its length."""
-    floored = crowd_floor(weights, cohort.hostile)
+    floored = crowd_floor(proportions, cohort.hostile)
     assert floored, "f + 3 clients are never flagged"
-    integers, (most, slope) = floored[0], cohort.measurements.momentum
-    products = cosines.times(integers)
-    size = isqrt(max(int(np.dot(integers, products)), 0) * FULL) + 1
-    aggregate = step * size // (FULL * sum(integers))
-    onward = max(int(np.dot(integers, headings)), 0) * FULL // size
+    weights, (most, slope) = floored[0], cohort.measurements.momentum
+    products = cosines.times(weights)
+    size = isqrt(max(int(np.dot(weights, products)), 0) * FULL) + 1
+    aggregate = step * size // (FULL * sum(weights))
+    onward = max(int(np.dot(weights, [client.heading for client in clients])), 0) * FULL // size
     carried = min(most * last_length >> BITS, slope * aggregate * onward >> 2 * BITS)
     length = isqrt(aggregate**2 + (2 * aggregate * carried * onward >> BITS) + carried**2) + 1
-    of_product = (aggregate << 32 + BITS) // (size * length)
-    of_heading = (carried << 32) // length
-    for note, norm, product, heading in zip(notes, cohort.norms, products, headings, strict=True):
-        cosine = min(max(product * of_product + heading * of_heading >> 32, -FULL), FULL)
-        note.pull = norm * cosine >> BITS
+    of_product, of_heading = (aggregate << 32 + BITS) // (size * length), (carried << 32) // length
+    for client, product in zip(clients, products, strict=True):
+        cosine = product * of_product + client.heading * of_heading >> 32
+        client.note.pull = client.norm * min(max(cosine, -FULL), FULL) >> BITS
     return length
 
 

@@ -9,10 +9,20 @@ uint256 constant BITS = 14;
 uint256 constant FULL = 1 << BITS;
 
 /// @param packed The cosines, in seven lanes of 36 bits to a word: word k of row i is at k·m + i.
-/// @param energy The sum of the squares in each row.
+/// @param nearness Each client's greatest cosine with another, plus 2.
 struct Matrix {
     uint256[] packed;
-    uint256[] energy;
+    uint256[] nearness;
+}
+
+/// @param along Each direction's place along the axis, at some scale.
+/// @param reach The size of the farthest place, plus 1.
+/// @param weight The total of the weights under which the places have this `variance`.
+struct Axis {
+    int256[] along;
+    uint256 reach;
+    uint256 variance;
+    uint256 weight;
 }
 
 /// @notice The cosines between a cohort's directions. `Plain.sol` has each block of assembly in
@@ -24,11 +34,11 @@ library Cosines {
 
     function read(bytes calldata values, uint256 count) internal pure returns (Matrix memory) {
         uint256[] memory packed = new uint256[](count * ((count + 6) / 7));
-        uint256[] memory energy = new uint256[](count);
+        uint256[] memory nearness = new uint256[](count);
         for (uint256 i = 0; i < count; ++i) {
-            _readRow(Measurements.distancesToEarlier(values, i), packed, energy);
+            _readRow(Measurements.distancesToEarlier(values, i), packed, nearness);
         }
-        return Matrix(packed, energy);
+        return Matrix(packed, nearness);
     }
 
     /// @notice Each direction's inner product with a mix of those from `first` to before `end`. No
@@ -72,29 +82,27 @@ library Cosines {
     }
 
     /// @notice Finds the axis along which the directions vary most, under positive weights of at
-    /// most 1. It is power iteration, from the client with the most weighted energy.
-    /// @return along Each direction's place along the axis, at some scale.
-    /// @return reach The size of the farthest place, plus 1.
+    /// most 1. It is power iteration, from a trusted client that is most like some other.
     function topAxis(Matrix memory self, int256[] memory weights)
         internal
         pure
-        returns (int256[] memory along, uint256 reach, uint256 variance)
+        returns (Axis memory)
     {
         unchecked {
-            (uint256 first, uint256 total) = pivot(self.energy, weights);
+            (uint256 first, uint256 total) = pivot(self.nearness, weights);
             int256[] memory mix = new int256[](weights.length);
             mix[first] = int256(FULL);
-            along = times(self, mix, first, first + 1);
-            uint256 before;
-            reach = centre(along, weights, total);
+            int256[] memory along = times(self, mix, first, first + 1);
+            (uint256 before, uint256 gain) = (1, 0);
+            uint256 reach = centre(along, weights, total);
             for (uint256 step = 0; step < ITERATIONS; ++step) {
                 scale(mix, along, weights, (1 << 32) / reach);
                 if (step == ITERATIONS - 1) before = Math.max(positiveDot(mix, along), 1);
-                variance = reach * FULL;
+                gain = reach * FULL;
                 along = times(self, mix, 0, mix.length);
                 reach = centre(along, weights, total);
             }
-            variance = (positiveDot(mix, along) * variance) / (before * total);
+            return Axis(along, reach, (positiveDot(mix, along) * gain) / (before * total), total);
         }
     }
 
@@ -145,8 +153,8 @@ library Cosines {
         }
     }
 
-    /// @notice The first position with the most weighted energy, and the weights' total.
-    function pivot(uint256[] memory energy, int256[] memory weights)
+    /// @notice The first position with the most weighted nearness, and the weights' total.
+    function pivot(uint256[] memory nearness, int256[] memory weights)
         internal
         pure
         returns (uint256 position, uint256 total)
@@ -156,7 +164,7 @@ library Cosines {
             for { let at := shl(5, mload(weights)) } at { at := sub(at, 32) } {
                 let weight := mload(add(weights, at))
                 total := add(total, weight)
-                weight := mul(weight, mload(add(energy, at)))
+                weight := mul(weight, mload(add(nearness, at)))
                 if iszero(lt(weight, most)) {
                     most := weight
                     position := at
@@ -167,7 +175,7 @@ library Cosines {
     }
 
     /// @dev Enters client i's cosines with itself and each earlier j, at (i, j) and at (j, i).
-    function _readRow(bytes calldata distances, uint256[] memory packed, uint256[] memory energy)
+    function _readRow(bytes calldata distances, uint256[] memory packed, uint256[] memory nearness)
         private
         pure
     {
@@ -175,27 +183,28 @@ library Cosines {
         assembly ("memory-safe") {
             let i := shr(3, distances.length)
             let lane := mul(36, mod(i, 7))
-            let column := add(add(packed, 32), shl(5, mul(div(i, 7), mload(energy))))
+            let column := add(add(packed, 32), shl(5, mul(div(i, 7), mload(nearness))))
             // From j = i back to 0, shifting each cosine up, and storing them after every seventh.
             let lanes := 0x4000
-            let sum := 0x10000000
+            let greatest := 0
             for { let j := i } 1 {} {
                 if iszero(mod(j, 7)) {
-                    mstore(add(packed, shl(5, add(add(i, 1), mul(div(j, 7), mload(energy))))), lanes)
+                    mstore(add(packed, shl(5, add(add(i, 1), mul(div(j, 7), mload(nearness))))), lanes)
                     if iszero(j) { break }
                     lanes := 0
                 }
-                let at := add(energy, shl(5, j))
+                let at := add(nearness, shl(5, j))
                 j := sub(j, 1)
                 let cosine := shr(192, calldataload(add(distances.offset, shl(3, j))))
                 cosine := sub(0x4000, div(cosine, divisor))
                 lanes := add(shl(36, lanes), cosine)
-                sum := add(sum, mul(cosine, cosine))
-                mstore(at, add(mload(at), mul(cosine, cosine)))
-                at := add(column, shl(5, j))
-                mstore(at, add(mload(at), shl(lane, cosine)))
+                let word := add(column, shl(5, j))
+                mstore(word, add(mload(word), shl(lane, cosine)))
+                cosine := add(cosine, 0x8000)
+                if gt(cosine, greatest) { greatest := cosine }
+                if gt(cosine, mload(at)) { mstore(at, cosine) }
             }
-            mstore(add(energy, shl(5, add(i, 1))), sum)
+            mstore(add(nearness, shl(5, add(i, 1))), greatest)
         }
     }
 }

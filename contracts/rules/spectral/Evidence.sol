@@ -3,22 +3,10 @@ pragma solidity ^0.8.24;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {Ranks} from "../../libraries/Ranks.sol";
-import {BITS, Cosines, FULL, Matrix} from "./Cosines.sol";
-import {LIFT, Note, excess, greatest, least, magnitude} from "./Notebook.sol";
+import {Axis, BITS, Cosines, FULL, Matrix} from "./Cosines.sol";
+import {Client, LIFT, excess, greatest, least, magnitude} from "./Notebook.sol";
 
 uint256 constant ONE = 1e18;
-
-/// @notice One round's findings, by position.
-/// @param scores With 18 decimals. Above 1, a client is flagged.
-/// @param kept The fraction of its weight that this round leaves a client.
-struct Findings {
-    uint256 hostile;
-    Matrix cosines;
-    int256[] headings;
-    Note[] notes;
-    uint256[] scores;
-    uint256[] kept;
-}
 
 /// @notice The tests that `Spectral` puts each update to, in their order.
 library Evidence {
@@ -30,153 +18,175 @@ library Evidence {
     uint256 private constant ALLOWED_STRIKES = 9;
     uint256 private constant MOST_STRIKES = 20;
     /// @dev A bloc lies this many times as far out along an axis as the crowd does.
-    uint256 private constant BLOC_DISTANCE = 8;
+    uint256 private constant BLOC_DISTANCE = 5;
     /// @dev So many clients' worth of variance along one axis is let be. One unusual site has less.
     uint256 private constant FREE_VARIANCE = (3 * FULL) / 2;
 
-    /// @notice Scores above 1 those who lie far out along the axis of most variance, if they are at
-    /// least three and the others vary less without them.
-    function findBloc(Findings memory self) internal pure {
-        unchecked {
-            uint256 count = self.notes.length;
-            int256[] memory weights = new int256[](count);
-            for (uint256 i = 0; i < count; ++i) {
-                weights[i] = int256(FULL);
-            }
-            (int256[] memory along, uint256 reach, uint256 variance) = self.cosines.topAxis(weights);
-            uint256[] memory gaps = _gaps(along, reach);
-            (uint256 limit,) = _crowd(gaps, self.hostile);
-            limit = BLOC_DISTANCE * (limit + 1);
-            uint256 members = 0;
-            for (uint256 i = 0; i < count; ++i) {
-                if (gaps[i] > limit) (weights[i], members) = (1, members + 1);
-            }
-            if (members < 3) return;
-            (,, uint256 remaining) = self.cosines.topAxis(weights);
-            if (variance <= remaining + FULL / 1024) return;
-            for (uint256 i = 0; i < count; ++i) {
-                if (gaps[i] > limit) _raise(self.scores, i, (ONE * gaps[i]) / limit);
-            }
-        }
-    }
-
-    /// @notice Sets what is `kept`, by a cut along the axis on which the trusted vary most. The
-    /// farther out a client lies, and the more variance there is, the deeper the cut.
+    /// @notice Looks along the axes of most variance. It scores any bloc, and sets what each client
+    /// keeps: the farther out it lies among the trusted, and the more they vary, the less.
     /// @return weights With which each client counts when the others are judged.
-    function trim(Findings memory self) internal pure returns (int256[] memory weights) {
+    function trim(Client[] memory clients, Matrix memory cosines, uint256 hostile)
+        internal
+        pure
+        returns (int256[] memory weights)
+    {
         unchecked {
-            (Note[] memory notes, uint256[] memory kept) = (self.notes, self.kept);
-            weights = new int256[](kept.length);
-            uint256 free = 0;
-            for (uint256 i = 0; i < kept.length; ++i) {
-                Note memory note = notes[i];
-                uint256 trust = (note.standing * note.standing * note.standing) >> (24 - BITS);
-                if (self.scores[i] > ONE || note.strikes > ALLOWED_STRIKES) trust = 1;
-                weights[i] = int256(trust);
-                free += trust;
+            (uint256[] memory bloc, uint256 withBloc) = _farOut(clients, cosines, hostile);
+            Axis memory axis = cosines.topAxis(weights = _trust(clients, bloc));
+            if (withBloc != 0 && withBloc <= axis.variance + FULL / 1024) {
+                // The others vary as much without it, so it is one group among several.
+                bloc = new uint256[](bloc.length);
+                axis = cosines.topAxis(weights = _trust(clients, bloc));
             }
-            (int256[] memory along, uint256 reach, uint256 variance) = self.cosines.topAxis(weights);
-            uint256 depth = excess(variance, (FREE_VARIANCE * FULL) / free);
-            depth = (depth << (32 + BITS)) / ((variance + 1) * reach);
-            for (uint256 i = 0; i < kept.length; ++i) {
-                uint256 left = kept[i] = FULL - ((depth * magnitude(along[i])) >> 32);
-                weights[i] = int256(greatest((uint256(weights[i]) * left) >> BITS, 1));
+            uint256 depth = excess(axis.variance, (FREE_VARIANCE * FULL) / axis.weight);
+            depth = (depth << (32 + BITS)) / ((axis.variance + 1) * axis.reach);
+            for (uint256 i = 0; i < weights.length; ++i) {
+                Client memory client = clients[i];
+                _raise(client, bloc[i]);
+                client.kept = FULL;
+                if (depth == 0) continue;
+                client.kept -= (depth * magnitude(axis.along[i])) >> 32;
+                weights[i] = int256(greatest((uint256(weights[i]) * client.kept) >> BITS, 1));
             }
         }
     }
 
     /// @notice Raises the scores of those who oppose the others now, and lowers what is kept by
     /// those who have agreed less than the others for a while.
-    function weighDissent(Findings memory self, int256[] memory weights) internal pure {
+    /// @param lags Comes in as each client's `dissent`.
+    function weighDissent(Client[] memory clients, uint256[] memory lags, uint256 hostile)
+        internal
+        pure
+    {
         unchecked {
-            uint256[] memory lags = _dissent(self.cosines, weights);
-            (uint256 usual, uint256 deviation) = _crowd(lags, self.hostile);
+            (uint256 usual, uint256 limit) = _crowd(lags, hostile);
             uint256 consensus = excess(2 * FULL, usual);
-            uint256 limit = 3 * deviation + (2 * consensus) / 3 + FULL / lags.length;
+            limit = 3 * limit + greatest((5 * consensus) / 6, FULL / lags.length);
+            (uint256 most, uint256 runnerUp) = (0, 0);
             for (uint256 i = 0; i < lags.length; ++i) {
+                Client memory client = clients[i];
                 uint256 lag = LIFT + lags[i] - usual;
-                if (lag > LIFT) _raise(self.scores, i, (ONE * (lag - LIFT)) / limit);
-                Note memory note = self.notes[i];
-                lags[i] = note.isFresh ? (4 * note.lag + lag) / 5 : lag;
-                lag = least(greatest(lag, LIFT - FULL / 4), LIFT + FULL / 4);
-                note.lag = (4 * note.lag + lag) / 5;
+                if (lag > LIFT) _raise(client, (ONE * (lag - LIFT)) / limit);
+                uint256 average = lags[i] = client.isFresh ? (4 * client.lag + lag) / 5 : lag;
+                if (lag > LIFT + FULL / 4) lag = LIFT + FULL / 4;
+                if (lag < LIFT - FULL / 4) lag = LIFT - FULL / 4;
+                client.lag = (4 * client.lag + lag) / 5;
+                if (average > most) (most, average) = (average, most);
+                if (average > runnerUp) runnerUp = average;
             }
 
-            (usual, deviation) = _crowd(lags, self.hostile);
-            limit = (2 * deviation + consensus / 2 + FULL / (3 * lags.length)) ** 4;
-            // So that one unusual site loses nothing.
-            uint256 runnerUp = Ranks.smallest(lags, lags.length - 2);
+            (usual, limit) = _crowd(lags, hostile);
+            limit = (2 * limit + consensus / 2 + FULL / (3 * lags.length)) ** 4;
             for (uint256 i = 0; i < lags.length; ++i) {
-                uint256 lag = excess(least(lags[i], runnerUp), usual);
-                if (lag != 0) self.kept[i] = (self.kept[i] * limit) / (limit + lag ** 4);
+                // No lag counts for more than the runner-up's, so one unusual site loses nothing.
+                uint256 lag = least(lags[i], runnerUp);
+                if (lag <= usual) continue;
+                Client memory client = clients[i];
+                client.kept = (client.kept * limit) / (limit + (lag - usual) ** 4);
             }
         }
     }
 
     /// @notice Gives strikes for a flagrant round and for a loss that curves the wrong way, takes
     /// one off, and raises the scores of those who have too many.
-    function countStrikes(Findings memory self, uint256[] memory norms) internal pure {
+    function countStrikes(Client[] memory clients) internal pure {
         unchecked {
             // Those of clients that are not fresh stay 0, and so rank below the others.
-            uint256[] memory curvatures = new uint256[](norms.length);
+            uint256[] memory curvatures = new uint256[](clients.length);
             uint256 fresh = 0;
-            for (uint256 i = 0; i < norms.length; ++i) {
-                Note memory note = self.notes[i];
-                if (!note.isFresh) continue;
-                int256 before = int256(least((magnitude(note.pull) * FULL) / norms[i], LIFT / 2));
-                curvatures[i] =
-                    uint256(int256(LIFT) + (note.pull > 0 ? before : -before) - self.headings[i]);
+            for (uint256 i = 0; i < clients.length; ++i) {
+                Client memory client = clients[i];
+                if (!client.isFresh) continue;
+                uint256 before = least((magnitude(client.pull) * FULL) / client.norm, LIFT / 2);
+                before = client.pull > 0 ? LIFT + before : LIFT - before;
+                curvatures[i] = before - uint256(client.heading);
                 ++fresh;
             }
             uint256 usual =
-                fresh == 0 ? LIFT : Ranks.smallest(curvatures, norms.length - fresh + fresh / 2);
-            uint256 unit = magnitude(int256(usual - LIFT)) + FULL / 100;
+                fresh == 0 ? LIFT : Ranks.smallest(curvatures, clients.length - fresh + fresh / 2);
+            uint256 unit = FULL * (magnitude(int256(usual - LIFT)) + FULL / 100);
             usual = least(usual, LIFT);
-            for (uint256 i = 0; i < norms.length; ++i) {
-                Note memory note = self.notes[i];
-                uint256 earned = note.isFresh ? (12 * excess(usual, curvatures[i])) / unit : 0;
-                if (earned > ODD_ROUND || self.scores[i] > ONE) earned = ODD_ROUND;
-                note.strikes = least(excess(note.strikes + earned, 1), MOST_STRIKES);
-                if (note.strikes != 0) _raise(self.scores, i, (ONE * note.strikes) / ALLOWED_STRIKES);
+            for (uint256 i = 0; i < clients.length; ++i) {
+                Client memory client = clients[i];
+                uint256 strikes = client.isFresh ? excess(usual, curvatures[i]) : 0;
+                strikes = (12 * strikes * client.steadiness) / unit;
+                if (strikes > ODD_ROUND || client.score > ONE) strikes = ODD_ROUND;
+                if ((strikes += client.strikes) == 0) continue;
+                client.strikes = least(strikes - 1, MOST_STRIKES);
+                _raise(client, (ONE * client.strikes) / ALLOWED_STRIKES);
             }
         }
     }
 
-    /// @dev Each place's distance from the median place.
-    function _gaps(int256[] memory along, uint256 reach)
-        private
+    /// @notice For each client, 2 less its mean cosine with the others.
+    function dissent(Matrix memory cosines, int256[] memory weights)
+        internal
         pure
-        returns (uint256[] memory gaps)
-    {
-        unchecked {
-            gaps = new uint256[](along.length);
-            for (uint256 i = 0; i < gaps.length; ++i) {
-                gaps[i] = uint256(along[i]) + reach;
-            }
-            uint256 middle = Ranks.median(gaps);
-            for (uint256 i = 0; i < gaps.length; ++i) {
-                uint256 place = gaps[i];
-                gaps[i] = place > middle ? place - middle : middle - place;
-            }
-        }
-    }
-
-    /// @dev For each client, 2 less its mean cosine with the others.
-    function _dissent(Matrix memory cosines, int256[] memory weights)
-        private
-        pure
-        returns (uint256[] memory dissent)
+        returns (uint256[] memory found)
     {
         unchecked {
             int256[] memory products = cosines.times(weights, 0, weights.length);
-            uint256 total = 0;
-            for (uint256 i = 0; i < weights.length; ++i) {
-                total += uint256(weights[i]);
-            }
-            dissent = new uint256[](weights.length);
+            (, uint256 total) = Cosines.pivot(cosines.nearness, weights);
+            found = new uint256[](weights.length);
             for (uint256 i = 0; i < weights.length; ++i) {
                 uint256 own = uint256(weights[i]);
-                dissent[i] = (FULL * (2 * total - own) - uint256(products[i])) / (total - own);
+                found[i] = (FULL * (2 * total - own) - uint256(products[i])) / (total - own);
+            }
+        }
+    }
+
+    /// @dev Scores above 1 those who lie far out along the axis on which all vary most, and gives
+    /// that variance. All is zero unless at least three and f / 2 are also half as far out as the
+    /// farthest.
+    function _farOut(Client[] memory clients, Matrix memory cosines, uint256 hostile)
+        private
+        pure
+        returns (uint256[] memory gaps, uint256 variance)
+    {
+        unchecked {
+            int256[] memory equal = new int256[](clients.length);
+            for (uint256 i = 0; i < equal.length; ++i) {
+                equal[i] = int256(FULL);
+            }
+            Axis memory axis = cosines.topAxis(equal);
+            gaps = new uint256[](equal.length);
+            for (uint256 i = 0; i < gaps.length; ++i) {
+                gaps[i] = uint256(axis.along[i]) + axis.reach;
+            }
+            uint256 limit = Ranks.median(gaps);
+            uint256 farthest = 0;
+            for (uint256 i = 0; i < gaps.length; ++i) {
+                uint256 gap = gaps[i] = magnitude(int256(gaps[i] - limit)) * clients[i].steadiness;
+                if (gap > farthest) farthest = gap;
+            }
+            limit = Ranks.sumWithoutLargest(Ranks.copy(gaps), hostile) / (gaps.length - hostile);
+            limit = BLOC_DISTANCE * (limit + FULL);
+            uint256 members = 0;
+            for (uint256 i = 0; i < gaps.length; ++i) {
+                uint256 gap = gaps[i];
+                gaps[i] = gap > limit ? (ONE * gap) / limit : 0;
+                if (gap > limit && gap > farthest / 2) ++members;
+            }
+            if (members < greatest(3, hostile / 2) || axis.variance == 0) {
+                return (new uint256[](gaps.length), 0);
+            }
+            return (gaps, axis.variance);
+        }
+    }
+
+    /// @dev The cube of each standing, but next to nothing for the flagged and for a `bloc`.
+    function _trust(Client[] memory clients, uint256[] memory bloc)
+        private
+        pure
+        returns (int256[] memory trust)
+    {
+        unchecked {
+            trust = new int256[](bloc.length);
+            for (uint256 i = 0; i < trust.length; ++i) {
+                Client memory client = clients[i];
+                uint256 standing = client.standing;
+                bool isOut = bloc[i] != 0 || client.score > ONE || client.strikes > ALLOWED_STRIKES;
+                trust[i] = int256(isOut ? 1 : (standing * standing * standing) >> (24 - BITS));
             }
         }
     }
@@ -199,7 +209,7 @@ library Evidence {
         }
     }
 
-    function _raise(uint256[] memory scores, uint256 i, uint256 score) private pure {
-        if (score > scores[i]) scores[i] = score;
+    function _raise(Client memory client, uint256 score) private pure {
+        if (score > client.score) client.score = score;
     }
 }

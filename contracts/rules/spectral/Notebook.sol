@@ -19,17 +19,27 @@ struct Common {
     uint256 length;
 }
 
-/// @param isFresh Whether the client was judged in the last round.
+/// @notice One client: what is remembered of it, up to `pull`, and then this round's findings.
+/// @param isFresh Whether it was judged in the last round.
 /// @param strikes Too many lead to a flag.
 /// @param standing Sets its weight.
 /// @param lag By how much it has lately agreed less than the crowd, plus `LIFT`.
 /// @param pull Its last update's part along the last step.
-struct Note {
+/// @param steadiness What evidence counts by: less for few rows.
+/// @param score With 18 decimals. Above 1, it is flagged.
+/// @param kept The fraction of its weight that this round leaves it.
+struct Client {
     bool isFresh;
     uint256 strikes;
     uint256 standing;
     uint256 lag;
     int256 pull;
+    uint256 norm;
+    uint256 size;
+    int256 heading;
+    uint256 steadiness;
+    uint256 score;
+    uint256 kept;
 }
 
 /// @notice What `Spectral` remembers, and how that fits into words.
@@ -49,7 +59,7 @@ library Notebook {
     }
 
     /// @notice Reads a note, and lets it fade for each round that the client has missed.
-    function unpack(Note memory self, uint256 word, uint256 clock) internal pure {
+    function unpack(Client memory self, uint256 word, uint256 clock) internal pure {
         unchecked {
             uint256 missed = (clock + LAST_TICK - (word % 2 ** 15)) % LAST_TICK;
             self.isFresh = word != 0 && missed == 0;
@@ -63,7 +73,7 @@ library Notebook {
 
     /// @notice From the lowest bit: the clock, the strikes, the standing lost, the lag, and the
     /// pull as a mantissa, an exponent and a sign.
-    function pack(Note memory self, uint256 clock) internal pure returns (uint256) {
+    function pack(Client memory self, uint256 clock) internal pure returns (uint256) {
         unchecked {
             uint256 pull = magnitude(self.pull);
             uint256 exponent = excess(Math.log2(pull) + 1, MANTISSA_BITS);
