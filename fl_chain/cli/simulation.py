@@ -79,6 +79,9 @@ def sweep(
     assignments: Assignments = None,
     out: Out = None,
     jobs: Jobs = None,
+    score: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="What to draw, such as loss or metrics.f1.")
+    ] = None,
 ) -> None:
     """Run a grid over any settings, to a CSV and a heat map.
 
@@ -93,7 +96,7 @@ def sweep(
     from fl_chain.runs import fresh_path
 
     axes, folder = sweep.parse_grid(grid or [], seeds), out or fresh_path()
-    print(sweep.sweep(layers(settings_file, assignments or []), axes, folder, jobs))
+    print(sweep.sweep(layers(settings_file, assignments or []), axes, folder, jobs, score))
     print(f"saved in {folder}")
 
 

@@ -34,6 +34,7 @@ class Metrics:
     auc: float | None = None
     r2: float | None = None
     loss: float | None = None
+    perplexity: float | None = None
     backdoor: float | None = None
     trigger_accuracy: float | None = None
     hostile_weight: float | None = None
@@ -43,7 +44,13 @@ class Metrics:
     gas: float | None = None
     seconds: float | None = None
     error: str | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)
     curve: list[float] = field(default_factory=list)
+
+    def columns(self) -> dict[str, float | str | None]:
+        """Names its figures as a table does. A user's own score NAME is `metrics.NAME`."""
+        known = {k: v for k, v in asdict(self).items() if k not in ("curve", "metrics")}
+        return known | {f"metrics.{name}": value for name, value in self.metrics.items()}
 
     @classmethod
     def of(cls, run: Run) -> "Metrics":
@@ -63,6 +70,8 @@ class Metrics:
             auc=run.auc,
             r2=run.r2,
             loss=run.loss,
+            perplexity=run.perplexity,
+            metrics=run.metrics,
             backdoor=rounds[-1].backdoor,
             trigger_accuracy=rounds[-1].trigger_accuracy,
             hostile_weight=fmean(weights) if weights and hostile else None,

@@ -36,7 +36,12 @@ def markdown(rows: Sequence[Sequence[object]]) -> str:
 
 
 def heat_map(
-    path: Path, title: str, rows: Sequence[str], columns: Sequence[str], values: list[list[float]]
+    path: Path,
+    title: str,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    values: list[list[float]],
+    digits: int = 1,
 ) -> None:
     """Draws a table of values as coloured cells. NaN marks a run that failed."""
     with rc_context(_PLAIN_TEXT):
@@ -50,7 +55,7 @@ def heat_map(
         low, high = image.get_clim()
         for (row, column), value in np.ndenumerate(values):
             dark = value < low + 0.6 * (high - low)
-            text = "failed" if np.isnan(value) else f"{value:.1f}"
+            text = "failed" if np.isnan(value) else f"{value:.{digits}f}"
             axes.text(column, row, text, ha="center", va="center", color="w" if dark else "k")
         figure.savefig(path, dpi=120, bbox_inches="tight")
 

@@ -1,7 +1,6 @@
 """A grid of runs over any settings, to a CSV and a heat map."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
 from itertools import product
 from math import nan, prod
 from pathlib import Path
@@ -36,9 +35,16 @@ def parse_grid(axes: Sequence[str], seeds: int | None) -> Grid:
     return ({"seed": list(map(str, range(seeds)))} if seeds else {}) | grid
 
 
-def sweep(base: Sequence[Mapping[str, Any]], grid: Grid, folder: Path, jobs: int | None) -> str:
+def sweep(
+    base: Sequence[Mapping[str, Any]],
+    grid: Grid,
+    folder: Path,
+    jobs: int | None,
+    score: str | None = None,
+) -> str:
     """Plays each run of the grid that the folder lacks, in plaintext unless `private` is set, and
-    writes the CSV and the heat map. Returns the map's numbers as a table, and each error once."""
+    writes the CSV and the heat map of `score`. Returns the map's numbers as a table, and each error
+    once."""
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     runs = [SimulationSettings.of({"private": False}, *base, point) for point in points]
     results = run_all(runs, folder, jobs)
@@ -46,28 +52,45 @@ def sweep(base: Sequence[Mapping[str, Any]], grid: Grid, folder: Path, jobs: int
     if all(metrics.error for metrics in results):
         raise InputError(f"every run failed: {errors[0]}")
 
-    names = [column.name for column in fields(Metrics) if column.name != "curve"]
-    rows = (
-        [*point.values(), *map(asdict(metrics).get, names)]
-        for point, metrics in zip(points, results, strict=True)
-    )
+    table = list(map(Metrics.columns, results))
+    names = list(dict.fromkeys(name for row in table for name in row))
+    rows = ([*p.values(), *map(row.get, names)] for p, row in zip(points, table, strict=True))
     charts.write_csv(folder / "results.csv", [[*grid, *names], *rows])
-    return "\n".join([_chart(grid, points, results, folder), *(f"failed: {e}" for e in errors)])
+    score = _score_among([n for n in names if any(row.get(n) is not None for row in table)], score)
+    chart = _chart(grid, points, [row.get(score) for row in table], score, folder)
+    return "\n".join([chart, *(f"failed: {e}" for e in errors)])
 
 
-def _chart(grid: Grid, points: list[dict[str, str]], results: list[Metrics], folder: Path) -> str:
+def _score_among(columns: list[str], wanted: str | None) -> str:
+    """Chooses the figure to draw, from the `columns` that any run has."""
+    figures = [name for name in columns if name != "error"]
+    if wanted is None:
+        own = (name for name in figures if name.startswith("metrics."))
+        preferred = ("r2", "perplexity", "accuracy", *own, "loss")
+        return next((name for name in preferred if name in figures), "accuracy")
+    if wanted not in figures:
+        raise InputError(f"no run has {wanted}: give --score one of {', '.join(figures)}")
+    return wanted
+
+
+def _chart(
+    grid: Grid, points: list[dict[str, str]], values: list[Any], score: str, folder: Path
+) -> str:
     """Draws the heat map, and returns its numbers as a table. The first axis runs down and the
     others across; seeds are averaged."""
     down, *across = [key for key in grid if key != "seed"] or ["seed"]
-    score = "r2" if any(metrics.r2 is not None for metrics in results) else "accuracy"
+    in_percent = score in ("accuracy", "r2")
+    factor, unit, digits = (100, ", %,", 2) if in_percent else (1, "", 4)
     cells: dict[str, dict[str, list[float]]] = {}
-    for point, metrics in zip(points, results, strict=True):
+    for point, value in zip(points, values, strict=True):
         column = ", ".join(point[key] for key in across) or score
-        percent = nan if (value := getattr(metrics, score)) is None else 100 * value
-        cells.setdefault(point[down], {}).setdefault(column, []).append(percent)
+        shown = nan if value is None else factor * value
+        cells.setdefault(point[down], {}).setdefault(column, []).append(shown)
     columns = list(cells[grid[down][0]])
     means = [list(map(fmean, row.values())) for row in cells.values()]
-    title = f"test {score}, %, by {' and '.join([down, *across])}"
-    charts.heat_map(folder / "heatmap.png", title, list(cells), columns, means)
-    body = ([name, *(f"{v:.2f}" for v in row)] for name, row in zip(cells, means, strict=True))
+    title = f"test {score}{unit} by {' and '.join([down, *across])}"
+    charts.heat_map(folder / "heatmap.png", title, list(cells), columns, means, digits - 1)
+    body = (
+        [name, *(f"{v:.{digits}f}" for v in row)] for name, row in zip(cells, means, strict=True)
+    )
     return charts.markdown([[down, *columns], *body])

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 
 from fl_chain import InputError
@@ -53,6 +54,24 @@ def test_a_backdoor_reports_its_success():
 def test_a_bad_attack_or_rule_names_the_cause(cause, settings):
     with pytest.raises(InputError, match=cause):
         simulate(**settings)
+
+
+def own_scores(model, dataset):
+    return {"perplexity": 7.5, "size": float(sum(p.detach().norm() for p in model.parameters()))}
+
+
+def test_a_sweep_tabulates_perplexity_and_a_users_own_scores(tmp_path):
+    np.savez(data := tmp_path / "a.npz", x=np.eye(2).repeat(20, 0), y=np.arange(40) // 20)
+    base = {"data.source": str(data), "model": "logistic", "clients": 3, "rounds": 1}
+    base |= {"train.evaluate": f"{__name__}:own_scores"}
+    given = [base], parse_grid(["train.rate=0.1,1"], None), tmp_path / "sweep", 1
+    assert "| 0.1 | 7.5000 |" in sweep(*given)
+    with (tmp_path / "sweep/results.csv").open() as file:
+        slow, fast = csv.DictReader(file)
+    assert (slow["perplexity"], slow["metrics.size"] != fast["metrics.size"]) == ("7.5", True)
+    assert f"| 1 | {float(fast['metrics.size']):.4f} |" in sweep(*given, "metrics.size")
+    with pytest.raises(InputError, match=r"no run has f1: .*metrics\.size"):
+        sweep(*given, "f1")
 
 
 def keeps_all(updates, context):
