@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fl_chain.errors import InputError
+from fl_chain.files import draft_of
 
 MODEL, SECRETS = "model.safetensors", "secrets"
+# The committed model, where that leaves out frozen or tied tensors. `MODEL` then has them all.
+TRAINED = "trained.safetensors"
 SUMMARY, SUMMARY_FORMAT = "summary.json", 1
 
 
@@ -25,6 +28,19 @@ def latest_path() -> Path:
     if not summaries:
         raise InputError("there is no run under runs/ to resume: name its folder with --out")
     return summaries[-1].parent
+
+
+def committed_path(folder: Path) -> Path:
+    """The file whose bytes a run committed last. A kill may have left only its draft."""
+    trained = folder / TRAINED
+    return trained if trained.exists() or draft_of(trained).exists() else folder / MODEL
+
+
+def whole_path(folder: Path) -> Path:
+    """The file with all of a run's model. Refuses a run that has yet to write it."""
+    if (folder / TRAINED).exists() and not (folder / MODEL).exists():
+        raise InputError(f"the run in {folder} writes {MODEL} when it ends: wait, or resume it")
+    return folder / MODEL
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:

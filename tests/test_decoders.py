@@ -20,6 +20,7 @@ from fl_chain.explorer.audit import audit
 from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import Ledger
 from fl_chain.learning.leakage.accountant import Accountant
+from fl_chain.model_files import read_model
 from fl_chain.network import wire
 from fl_chain.network.authentication import Authenticator, sign_request
 from fl_chain.node import transport as requests
@@ -27,6 +28,7 @@ from fl_chain.node.memories import Memories
 from fl_chain.node.storage import MemoryStore
 from fl_chain.node.viewing_keys import KeptKey
 from fl_chain.protocol import codec
+from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.boxes import SealingKey
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.memory import Memory
@@ -157,6 +159,14 @@ def test_models(rng):
     tensors = {"w": np.ones(3, np.float32), "m": np.zeros(2), "v": np.ones(2), "n": np.array(1)}
     data = Model.of(tensors, Layout(statistics={"v": "m"})).data
     survives(rng, lambda d: Model(d).dimension, data, 600)
+
+
+def test_whole_models(rng, tmp_path):
+    tensors = dict.fromkeys(["w", "tied", "base"], np.ones(3, np.float32))
+    whole = WholeModel.split(tensors, Layout(["base"], {"tied": "w"}))
+    survives(rng, lambda d: Model(d).is_partial, whole.data, 600)
+    (path := tmp_path / "model.safetensors").write_bytes(b"".join(whole.file()))
+    survives_as_file(rng, path, read_model)
 
 
 def test_data_files(rng, tmp_path, idx_folder):

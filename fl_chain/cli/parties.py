@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -192,16 +193,28 @@ def model(
     file: File,
     key: Key,
     out: Annotated[Path, typer.Option(metavar="FILE")] = Path("model.safetensors"),
+    trained_only: Annotated[
+        bool, typer.Option("--trained-only", help="Leave out the frozen base, as the chain does.")
+    ] = False,
     rpc: Rpc = None,
     passphrase_file: PassphraseFile = None,
 ) -> None:
-    """Download the committed model, as any member."""
+    """Download the committed model, with its frozen base, as any member."""
     if out.exists():
         raise InputError(f"{out} exists: choose another --out")
-    fetched = open_party(file, key, passphrase_file, rpc).download_model()
+    party = open_party(file, key, passphrase_file, rpc)
     from fl_chain.files import write_durably
+    from fl_chain.model_files import keep_base
+    from fl_chain.protocol.base import WholeModel
 
-    write_durably(out, fetched.data)
+    fetched = party.download_model()
+    if trained_only:
+        write_durably(out, fetched.data)
+    else:
+        with TemporaryDirectory(dir=out.parent, ignore_cleanup_errors=True) as folder:
+            pin = fetched.layout.base
+            base = keep_base(Path(folder, "base"), party.download_base(pin)) if pin else {}
+            write_durably(out, *WholeModel(fetched, base).file())
     print(f"model {fetched.hash.hex()} saved in {out}")
 
 

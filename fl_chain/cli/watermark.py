@@ -52,7 +52,7 @@ class _Suspect:
 
     def load(self, shape: Sequence[int], classes: int) -> "Predict":
         from fl_chain.config.functions import load_function
-        from fl_chain.runs import MODEL, stored_settings
+        from fl_chain.runs import stored_settings, whole_path
         from fl_chain.training.suspects import load_suspect
 
         if self.predict:
@@ -61,7 +61,7 @@ class _Suspect:
         if self.target and self.target.is_dir():
             named, path = (
                 [*named, stored_settings(self.target).get("model")],
-                path or self.target / MODEL,
+                path or whole_path(self.target),
             )
         elif self.target:
             from fl_chain.deployment.federation_file import FederationFile

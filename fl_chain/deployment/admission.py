@@ -1,6 +1,6 @@
 """What a client checks before it shares its first update with a federation."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from fl_chain.chain.node import to_hex
 from fl_chain.chain.provenance import code_hashes
@@ -28,15 +28,17 @@ def check_version_1(party: Party) -> None:
         )
 
 
-def check_first_model(party: Party, own: Iterable[Model]) -> None:
+def check_first_model(party: Party, own: Iterable[Model], differs: Callable[[], str]) -> None:
     """Refuses a first model that the owner may have chosen: a trap in one can route a site's
-    records into coordinates of their own. `own` are those that the client makes from the seed."""
+    records into coordinates of their own. `own` are those that the client makes from the seed,
+    and `differs` may say how the federation's departs from them."""
     published = party.contract.lineage[0].first_event("ModelCommitted")
     if published is None:
         raise Refusal("the chain shows no first model")
     first = published.args["modelHash"]
     if first != party.file.plan.first_model and all(model.hash != first for model in own):
         raise Refusal(
-            "not training, as the first model is not the one that the seed gives. If you trust "
-            f'where it is from, add first_model = "{first.hex()}" at the top of {party.file.path}'
+            f"not training, as the first model is not the one that the seed gives{differs()}. If "
+            f'you trust where it is from, add first_model = "{first.hex()}" at the top of '
+            f"{party.file.path}"
         )

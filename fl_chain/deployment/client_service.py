@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,17 @@ from fl_chain.deployment.party import Party
 from fl_chain.deployment.training import client_workload, owners_workload
 from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
-from fl_chain.files import write_durably
+from fl_chain.files import FileBlob, write_durably
 from fl_chain.learning.randomness import secret, seeded
 from fl_chain.learning.sites import BudgetSpent, Site, local_update
+from fl_chain.model_files import keep_base, read_tensors
 from fl_chain.node.client import Client
 from fl_chain.node.storage import uploads_on_disk
+from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.encoding import Floats
-from fl_chain.protocol.model import Model
+from fl_chain.protocol.model import Model, Pin
 from fl_chain.protocol.parameters import Seating
+from fl_chain.protocol.tensor_file import Tensors, sha256_of
 from fl_chain.protocol.upload import Invitation
 from fl_chain.training.protections import Marking, protect
 from fl_chain.training.workload import Workload
@@ -90,7 +93,7 @@ def _take_part_in(
                 status = party.contract.status()
                 pause = party.poll_seconds(status)
                 if (final := participant.follow(status)) is not None:
-                    write_durably(out, final.data)
+                    write_durably(out, *final.file())
                     return out
             except (ChainError, Refusal, OSError) as trouble:
                 logger.warning("%s", trouble)
@@ -112,8 +115,9 @@ class _Participant:
         self._load(party.file.settings(own.settings))
         self._done: Invitation | None = None
         self._unreported: int | None = None
+        self._model: Model | None = None
 
-    def follow(self, status: Status) -> Model | None:
+    def follow(self, status: Status) -> WholeModel | None:
         """Acts on the chain's latest status: logs how the last round went, and takes part in a new
         one. Returns the final model once that is confirmed, and None until then."""
         if self._unreported and (self._unreported < status.round or not status.phase.running):
@@ -127,7 +131,9 @@ class _Participant:
         if confirmed is None or confirmed.invitation != status.invitation:
             return None
         if status.finished:
-            return self._client.fetch_model(status) if not confirmed.phase.running else None
+            if confirmed.phase.running:
+                return None
+            return self._workload.whole(self._committed(status))
         try:
             self._take_part(status)
         except BudgetSpent:
@@ -148,7 +154,8 @@ class _Participant:
         except Refusal as objection:
             raise Refusal(f"not training, as {objection}") from None
         if not self._is_admitted:
-            check_first_model(party, self._first_models(status))
+            current = partial(self._committed, status)
+            check_first_model(party, self._first_models(current), lambda: self._differs(current()))
             self._is_admitted = True
         if client.has_signed(status.round):
             client.resend(status)
@@ -160,14 +167,37 @@ class _Participant:
         self._unreported = status.round
         logger.info("round %d: uploaded", status.round)
 
-    def _first_models(self, status: Status) -> Iterator[Model]:
+    def _committed(self, status: Status) -> Model:
+        """The committed model, which it downloads only once."""
+        if self._model is None or self._model.hash != status.model_hash:
+            self._model = self._client.fetch_model(status)
+        return self._model
+
+    def _first_models(self, current: Callable[[], Model]) -> Iterator[Model]:
         """What the seed gives: with this client's data, and as an owner without any makes it."""
-        current = cache(lambda: self._client.fetch_model(status))
         yield from self._workload.first_models(current)
         file = self._party.file
         with suppress(InputError):
             owners = owners_workload(file.settings(), file.plan.declared_schema, False)
             yield from owners.first_models(current)
+
+    def _differs(self, current: Model) -> str:
+        """Says so if the federation's frozen base is not this client's own."""
+        pin, own = current.layout.base, self._workload.first.layout.base
+        if pin is None or own is None or pin == own:
+            return ""
+        return (
+            f": it pins the frozen base {pin.hash}, but this client's is {own.hash}, so check that "
+            "it loads the same pretrained weights, in the same revision and type"
+        )
+
+    def _fetched_base(self, pin: Pin) -> Tensors:
+        """Gets a base that the client's own code does not give, from an edge and only once."""
+        path = self._folder / "base.safetensors"
+        if path.exists() and sha256_of([FileBlob(path)]).hex() == pin.hash:
+            return read_tensors(path)[0]
+        logger.info("fetching the frozen base, of %d bytes, which is not its own", pin.size)
+        return keep_base(path, self._client.fetch_base(pin))
 
     def _update(self, status: Status) -> Floats:
         """Returns this round's update, trained under the settings that the file has now."""
@@ -176,10 +206,11 @@ class _Participant:
         # Kept for another try in this round only. After an abort the model is the same, but the
         # same update again would let others measure it in new directions.
         if self._trained is None or self._trained[0] != status.invitation:
-            model, workload = self._client.fetch_model(status), self._workload
+            model, workload = self._committed(status), self._workload
             if workload.learner:  # under version 1, each site has always guessed for itself
                 began_as = self._party.contract.lineage[0].kind.version
                 workload.learner.adopt_objective(model, may_guess=began_as == 1)
+                workload.learner.load(model)  # here, a base that no edge gives is asked for again
             if workload.test is not None:
                 with seeded(settings.seed):
                     logger.info(
@@ -207,6 +238,8 @@ class _Participant:
         """Loads the client's data and model, and builds its site with its protections."""
         schema = self._party.file.plan.declared_schema
         workload = client_workload(settings, schema, self.id, self._own.has_data)
+        if workload.learner:
+            workload.learner.base.fetch = self._fetched_base
         for note in workload.notes:
             logger.info("%s", note)
         mark = Marking(self._key, bound_hash(self._party, self._key)) if self._key else None

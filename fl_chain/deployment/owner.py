@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import tomlkit
@@ -29,12 +29,14 @@ from fl_chain.deployment.federation_file import FederationFile
 from fl_chain.deployment.members import FORMAT
 from fl_chain.deployment.party import Party
 from fl_chain.errors import InputError, Refusal
-from fl_chain.files import publish_draft, write_draft, write_durably
-from fl_chain.node.transport import PutModel
+from fl_chain.files import FileBlob, publish_draft, write_draft, write_durably
+from fl_chain.node.transport import PutBase, PutModel, Request
+from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address, ClientId
 from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.server_step import PLAIN
+from fl_chain.protocol.tensor_file import file_of
 
 _CONTRACTS = ("Federation", "SealedFederation", "Roster", "Watermarks")
 _CHARTERED = ("colluding_edges", "faulty_edges", "rule", "distances", "viewing")
@@ -150,10 +152,11 @@ def stop(owner: Party) -> None:
 
 
 def publish(
-    owner: Party, make_model: Callable[[], Model], is_own: bool
+    owner: Party, make_model: Callable[[], WholeModel], is_own: bool
 ) -> tuple[Model, dict[str, str]]:
-    """Commits the first model and hands it to the edges. Returns it, with each refusal by the
-    edge's name. The model is saved beside the file first, so that this can be repeated.
+    """Commits the first model and hands it to the edges, with its frozen base. Returns it, with
+    each refusal by the edge's name. Both are saved beside the file first, so that this can be
+    repeated. Once rounds have moved the model, only the base is left to hand out.
 
     A model that `is_own` is one that clients cannot make from the seed. They take it only by its
     hash, so that goes into the file.
@@ -161,24 +164,44 @@ def publish(
     check_owner(owner)
     status = owner.join()
     saved = owner.file.path.with_suffix(".first.safetensors")
+    saved_base = owner.file.path.with_suffix(".base.safetensors")
+
+    def save(whole: WholeModel) -> None:
+        if whole.base:
+            write_durably(saved_base, *file_of(whole.base))
+        write_durably(saved, whole.data)
+
+    model: Model
     if not any(status.model_hash):
-        model = make_model()
-        write_durably(saved, model.data)
+        save(model := make_model())
         if is_own:
             assign(document := read_document(owner.file.path), {"first_model": model.hash.hex()})
             save_document(owner.file.path, document)
         owner.contract.publish_model(owner.identity, model)
     else:
         model = Model(saved.read_bytes()) if saved.exists() else make_model()
-        if model.hash != status.model_hash:
+        first = owner.contract.lineage[0].first_event("ModelCommitted")
+        has_base_to_give = model.layout.base and first and first.args["modelHash"] == model.hash
+        if model.hash != status.model_hash and not has_base_to_give:
             raise InputError(
                 "another model is committed already, and only the edges' votes change it"
             )
-    refusals = {}
+        if isinstance(model, WholeModel):
+            save(model)
+    requests: list[Request[None]] = []
+    if not any(status.model_hash) or model.hash == status.model_hash:
+        requests.append(PutModel(model.hash, model.data))
+    if pin := model.layout.base:
+        if not saved_base.exists():
+            raise InputError(f"{saved_base} is gone: copy it from the folder bases/ of any edge")
+        requests.append(PutBase(bytes.fromhex(pin.hash), FileBlob(saved_base)))
+    refusals: dict[str, str] = {}
     with owner.edge_transport(status) as link:
-        for index, edge in enumerate(owner.file.plan.edge):
+        # All edges get the model first, as rounds need not wait for the base.
+        for request, (index, edge) in product(requests, enumerate(owner.file.plan.edge)):
             try:
-                link.send(index, PutModel(model.hash, model.data))
+                if edge.name not in refusals:
+                    link.send(index, request)
             except Refusal as refusal:
                 refusals[edge.name] = str(refusal)
     return model, refusals

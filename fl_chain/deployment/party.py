@@ -25,10 +25,11 @@ from fl_chain.deployment.state_folder import default_folder, locked_state
 from fl_chain.errors import ChainError, InputError
 from fl_chain.network.http_client import Endpoint, HttpClient, HttpTransport
 from fl_chain.network.tls import is_loopback
-from fl_chain.node.transport import Transport, fetch_model
+from fl_chain.node.transport import Transport, fetch_base, fetch_model
 from fl_chain.protocol.identity import Identity
-from fl_chain.protocol.model import Model
+from fl_chain.protocol.model import Model, Pin
 from fl_chain.protocol.parameters import Address, ClientId, Seating
+from fl_chain.sharing.blobs import Blob
 
 logger = logging.getLogger(__name__)
 
@@ -217,6 +218,10 @@ class Party(Reader):
     def download_model(self) -> Model:
         with self.edge_transport(status := self.contract.status()) as link:
             return fetch_model(link, range(len(self.file.edges)), status.model_hash)
+
+    def download_base(self, pin: Pin) -> Blob:
+        with self.edge_transport(self.contract.status()) as link:
+            return fetch_base(link, range(len(self.file.edges)), pin)
 
     def state(self, role: str, folder: Path | None) -> AbstractContextManager[Path]:
         """Locks the party's state folder, which by default lies beside its key."""

@@ -1,10 +1,11 @@
 """A deployed client's model and data, and the first model: all as a simulation makes them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
@@ -12,13 +13,14 @@ from fl_chain.config.recipe import LOSSES
 from fl_chain.config.settings import Settings
 from fl_chain.config.validation import validated
 from fl_chain.errors import InputError
-from fl_chain.learning import state
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.first_model import pack_first_model
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.randomness import seeded
-from fl_chain.protocol.model import Model
+from fl_chain.model_files import read_tensors
+from fl_chain.protocol.base import WholeModel
+from fl_chain.protocol.model import Layout, Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.training.datasets import Datasets, own_datasets
 from fl_chain.training.workload import (
@@ -49,9 +51,10 @@ def client_workload(
 
 def first_model(
     settings: Settings, schema: Mapping[str, Any] | None, has_own_data: bool, weights: Path | None
-) -> Model:
+) -> WholeModel:
     """The model that the owner publishes, with the `weights` of a file if one is given."""
-    return _with(owners_workload(settings, schema, has_own_data).first, weights)
+    workload = owners_workload(settings, schema, has_own_data)
+    return _with(workload.whole(workload.first), weights)
 
 
 def owners_workload(
@@ -95,21 +98,24 @@ def _bare(make_model: MakeModel, settings: Settings) -> Workload:
     return Workload(first.model, [], learner, None, plain_layout=first.plain_layout)
 
 
-def _with(model: Model, weights: Path | None) -> Model:
+def _with(model: WholeModel, weights: Path | None) -> WholeModel:
     """The model with its tensors replaced by those of a safetensors file, if one is given."""
     if weights is None:
         return model
-    try:
-        tensors = state.arrays_of(safetensors.torch.load_file(weights))
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot read {weights} as safetensors: {error}") from None
+    given, metadata = read_tensors(weights)
+    tensors = dict(given)
+    with suppress(InputError):  # a file of only what trains will do, if it pins this very base
+        if Layout.stored_in(metadata).base == model.layout.base:
+            tensors = {**model.base, **given}
     tensors |= {
         name: tensors[first] for name, first in model.layout.ties.items() if first in tensors
     }
     if difference := model.differs_from(tensors):
         raise InputError(f"{weights} does not fit: {difference}")
-    typed = {name: tensor.astype(model.tensors[name].dtype) for name, tensor in tensors.items()}
-    return Model.of(typed, model.layout)
+    typed = {name: np.asarray(t, model.tensors[name].dtype) for name, t in tensors.items()}
+    if not model.committed.is_partial:
+        return WholeModel(Model.of(typed, model.layout), {})
+    return WholeModel.split(typed, model.layout)
 
 
 def _schema(table: Mapping[str, Any] | None) -> Schema | None:

@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import Subset
 
 from fl_chain.errors import InputError
-from fl_chain.protocol.model import Model
-from fl_chain.runs import MODEL, stored_settings
+from fl_chain.model_files import read_model
+from fl_chain.protocol.base import WholeModel
+from fl_chain.runs import committed_path, stored_settings
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.watermarks import owners_in
 from fl_chain.training.datasets import joined
@@ -40,9 +41,12 @@ def removal_study(
     everything = joined(workload.datasets)
     order = np.random.default_rng(0).permutation(sum(map(len, workload.datasets)))
     taken: Any = torch.from_numpy(order[: max(int(_THIEFS_FRACTION * len(order)), 2)])
-    stolen = Model((model or folder / MODEL).read_bytes())
+    # A thief prunes and quantises the frozen base too.
+    fresh = workload.whole(workload.first).in_one_piece()
+    stolen = read_model(model or committed_path(folder))
+    stolen = (stolen if isinstance(stolen, WholeModel) else workload.whole(stolen)).in_one_piece()
     thief = Thief(stolen, learner, learner.examples(Subset(everything, taken), "the thief's data"))
-    for name, changed in thief.attempts(workload.first):
+    for name, changed in thief.attempts(fresh):
         marks = findings(owners, bound, partial(learner.outputs, learner.load(changed)))
         yield {
             "attempt": name,

@@ -14,7 +14,7 @@ from fl_chain.explorer.audit_report import Report
 from fl_chain.explorer.ballot_audit import BallotAudit
 from fl_chain.explorer.calls import Calls
 from fl_chain.explorer.code_audit import code_mismatches
-from fl_chain.explorer.folder_audit import folder_mismatches, hash_of
+from fl_chain.explorer.folder_audit import folder_mismatches
 from fl_chain.explorer.history import History, Round, Takeover
 from fl_chain.explorer.round_audit import RoundAudit
 from fl_chain.explorer.rule_check import RuleCheck, rule_check
@@ -25,8 +25,9 @@ from fl_chain.explorer.verdict_audit import (
     verdict_block,
     verdict_mismatches,
 )
+from fl_chain.model_files import committed_hash
 from fl_chain.protocol.memory import NO_MEMORY
-from fl_chain.runs import MODEL
+from fl_chain.runs import committed_path
 
 
 def audit(
@@ -56,8 +57,8 @@ def audit(
         report.unchecked.append("accuracy and timings; and a run folder's chain is its maker's own")
         report.signatures += len(history.ledger.transactions)
         report.mismatches += folder_mismatches(history, folder)
-    if path := model or (folder and folder / MODEL):
-        report.model_round = history.committing(hash_of(path))
+    if path := model or (folder and committed_path(folder)):
+        report.model_round = history.committing(committed_hash(path))
         if report.model_round is None:
             report.mismatches.append(f"no round committed the model {path}")
     return report

@@ -1,6 +1,5 @@
 """Checks what only a run folder has: its signed transactions, its summary and its model."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,10 @@ from eth_hash.auto import keccak
 
 from fl_chain.chain.node import created_address, from_hex, to_hex
 from fl_chain.chain.outcomes import Outcome
-from fl_chain.errors import InputError
 from fl_chain.explorer.history import History, Round
 from fl_chain.explorer.ledger import Signed, Transaction
-from fl_chain.runs import MODEL, SUMMARY, read_summary
+from fl_chain.model_files import committed_hash
+from fl_chain.runs import MODEL, SUMMARY, committed_path, read_summary
 
 
 def folder_mismatches(history: History, folder: Path) -> Iterator[str]:
@@ -55,8 +54,12 @@ def _summary_mismatches(history: History, folder: Path) -> Iterator[str]:
                 if entry[key] != value:
                     yield f"round {number}: {SUMMARY} has {key} {entry[key]}, but the chain {value}"
         last = history.rounds[max(reported)].model_hash if reported else history.first_model
-        if summary["model_hash"] != (last or b"").hex() or hash_of(folder / MODEL) != last:
-            yield f"{MODEL}, or its hash in {SUMMARY}, is not the last model that the run committed"
+        for path in sorted({committed_path(folder), *folder.glob(MODEL)}):
+            if summary["model_hash"] != (last or b"").hex() or committed_hash(path) != last:
+                yield (
+                    f"{path.name}, or its hash in {SUMMARY}, is not the last model that the run "
+                    "committed"
+                )
     except (LookupError, TypeError, ValueError) as error:
         yield f"{SUMMARY} does not fit the chain: {error}"
 
@@ -74,11 +77,3 @@ def _as_summarised(past: Round) -> Mapping[str, Any]:
         "filtering": log.filtering,
         "model_hash": (past.model_hash or b"").hex(),
     }
-
-
-def hash_of(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -16,6 +16,7 @@ from fl_chain.learning.examples import Examples
 from fl_chain.learning.learner import Learner
 from fl_chain.learning.modes import outermost
 from fl_chain.learning.objective import is_torchs
+from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.model import Layout, Model
 
 _MOST_NAMED = 8
@@ -27,8 +28,8 @@ _NUDGE = 0.01
 class FirstModel:
     """A first `model`, with `notes` for the user on how it will be trained.
 
-    `plain_layout` is its layout by version 1's rules, which know nothing of objectives or modes.
-    Stored runs and running federations know their first model by its hash under that layout.
+    `plain_layout` is its layout by version 1's rules, which know nothing of objectives, modes or
+    bases. Its runs and federations know their first model by its hash under that layout.
     """
 
     model: Model
@@ -42,8 +43,8 @@ def pack_first_model(
     """Packs the module's present weights, after a trial on `examples` if there are any. With an
     `own_loop`, such as a Flower client's, no trial shows what training does."""
     own_loop = own_loop or learner.recipe.function is not None
-    model = learner.snapshot(None if own_loop else examples)
-    layout, notes = model.layout, []
+    snapshot = learner.snapshot(None if own_loop else examples)
+    layout, notes = snapshot.layout, []
     if learner.recipe.step:
         notes.append("the loss is that of train.step")
     elif objective := learner.objective:
@@ -57,13 +58,17 @@ def pack_first_model(
             with learner.training():
                 notes += _trial_notes(learner, examples)
                 frozen -= _following_weights(learner, examples, frozen) | _power_vectors(module)
-            learner.load(model)
+            state.load(module.eval(), snapshot.changing, strict=False)
         if frozen != set(layout.frozen):
             statistics = {v: mean for v, mean in layout.statistics.items() if v not in frozen}
             layout = replace(layout, frozen=sorted(frozen), statistics=statistics)
     if learner.objective:
         layout = replace(layout, objective=learner.objective.record())
-    return FirstModel(laid_out(model, layout), model.layout, notes)
+    if layout.frozen:
+        layout = replace(layout, frozen=layout.frozen + snapshot.tables)
+    model = WholeModel.split(snapshot.tensors, layout).committed
+    learner.base.adopt(model)
+    return FirstModel(model, snapshot.layout, notes)
 
 
 def laid_out(model: Model, layout: Layout) -> Model:

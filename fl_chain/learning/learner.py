@@ -23,14 +23,16 @@ from fl_chain.learning.examples import (
     read_all,
     targets_of,
 )
+from fl_chain.learning.frozen_base import FrozenBase
 from fl_chain.learning.modes import left_in_eval
 from fl_chain.learning.objective import Objective
 from fl_chain.learning.optimisers import Gradients, Stepper
 from fl_chain.learning.own_training import run_training
 from fl_chain.learning.reading import IGNORED
 from fl_chain.learning.scores import Scores, Tally
+from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.encoding import Floats
-from fl_chain.protocol.model import Model
+from fl_chain.protocol.model import Model, thawed
 
 _TRIAL_BATCH = 8
 
@@ -67,6 +69,7 @@ class Learner:
             raise InputError("the model has no parameter to train")
         self.caller, self.in_eval = Caller(module, self._device), left_in_eval(module)
         self.padding = _padding(module, self.caller, recipe)
+        self.base = FrozenBase(self.module)
         self.objective: Objective | None = None
         self._widen: BatchHook | None = None
         self._follow: StepHook | None = None
@@ -120,9 +123,9 @@ class Learner:
             self.module.eval()
             self.batch_loss(self.trial(examples))
 
-    def snapshot(self, examples: Examples | None = None) -> Model:
-        """Packs the module's present weights as a model. A trial batch of `examples` shows which
-        buffers training changes."""
+    def snapshot(self, examples: Examples | None = None) -> state.Snapshot:
+        """Takes the module's present weights. A trial batch of `examples` shows which buffers
+        training changes."""
         if examples is None:
             return state.snapshot(self.module)
 
@@ -134,13 +137,34 @@ class Learner:
             return state.snapshot(self.module, rehearse)
 
     def load(self, model: Model) -> nn.Module:
-        """Loads a model into the module, and returns the module in evaluation mode."""
+        """Loads a model into the module, and returns the module in evaluation mode. Of a model that
+        pins a base, only what trains is copied."""
         try:
-            state.load(self.module, model.tensors)
+            if model.is_partial:
+                self._load_over_base(model)
+            else:
+                state.load(self.module, model.tensors)
         except RuntimeError as error:
             difference = model.differs_from(state.tensors_of(self.module))
             raise UnusableUpdate(difference or str(error)) from error
         return self.module.eval()
+
+    def whole(self, model: Model) -> WholeModel:
+        """Returns a committed model with its base, which stays the module's own memory."""
+        if model.is_partial:
+            self.load(model)
+        return self.base.joined(model)
+
+    def update_in(self, module: nn.Module, model: Model) -> Floats:
+        """Returns the update from the loaded `model` to a trained module's present weights."""
+        live = module.state_dict()
+        if not model.is_partial:
+            return model.update_to(state.arrays_of(live))
+        if difference := model.differs_from(live):
+            raise UnusableUpdate(difference)
+        if name := self.base.changed_in(live, model.layout):
+            raise thawed(name)
+        return model.update_to(state.arrays_of({name: live[name] for name in model.tensors}))
 
     @contextmanager
     def training(self) -> Iterator[nn.Module]:
@@ -161,7 +185,7 @@ class Learner:
         with self.training() as module:
             if recipe.function:
                 module = run_training(recipe, module, examples.dataset, number, self._device)
-                return model.update_to(state.tensors_of(module))
+                return self.update_in(module, model)
             stepper, read = Stepper(self.trainable, recipe, number), self._reader(examples)
             for indices in islice(_batches(len(examples), recipe), recipe.steps):
                 batch = self._widen(read(indices)) if self._widen else read(indices)
@@ -169,7 +193,7 @@ class Learner:
                 if self._follow:
                     stepper.descend(self._follow(module, gradients))
                     self._in_training_mode()
-            return model.update_to(state.tensors_of(module))
+            return self.update_in(module, model)
 
     def batch_loss(self, batch: Any) -> Tensor:
         """Returns the module's loss on a batch: by the recipe's `step`, or else the objective."""
@@ -221,7 +245,7 @@ class Learner:
             parts = torch.split(change, [parameter.numel() for parameter in self.trainable])
             for parameter, part in zip(self.trainable, parts, strict=True):
                 parameter.add_(part.view(parameter.shape).to(parameter.dtype))
-        return model.update_to(state.tensors_of(self.module))
+        return self.update_in(self.module, model)
 
     def score(self, model: Model, examples: Examples) -> Scores:
         """Scores a model on a test set: by the recipe's `evaluate`, or else as it is trained."""
@@ -278,6 +302,16 @@ class Learner:
         """Returns a classifier's scores as logits, also if it gives probabilities."""
         scores, reading = self.outputs(module, inputs), self.objective and self.objective.reading
         return reading.logits(scores) if reading else scores
+
+    def _load_over_base(self, model: Model) -> None:
+        module, own, ties = self.module, model.tensors, model.layout.ties
+        if difference := model.differs_from(module.state_dict()):
+            raise UnusableUpdate(difference)
+        self.base.hold(model)
+        tied = {name: own[first] for name, first in ties.items() if first in own}
+        state.load(module, {**own, **tied}, strict=False)
+        if name := self.base.changed_in(module.state_dict(), model.layout):
+            raise UnusableUpdate(f"its model ties {name} to a tensor that the federation trains")
 
     def _call_once(self, module: nn.Module, batch: Batch) -> None:
         inputs, targets = batch

@@ -37,6 +37,17 @@ class DatasetSite:
         return self.learner.train(model, self.examples, number)
 
 
+@dataclass(frozen=True)
+class WholeModelSite:
+    """Gives each model its frozen base, for a `site` that has no learner to hold one."""
+
+    site: Site
+    learner: Learner
+
+    def train(self, model: Model, number: int) -> Floats:
+        return self.site.train(self.learner.whole(model), number)
+
+
 def local_update(site: Site, model: Model, seed: int, client: int, commits: int) -> Floats:
     """Runs one client's training under seeded randomness, and returns its update.
 

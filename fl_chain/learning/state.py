@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fl_chain.errors import InputError
-from fl_chain.protocol.model import Layout, Model, Tensors, bfloat16, is_bfloat16, is_float
+from fl_chain.protocol.model import Layout
+from fl_chain.protocol.tensor_file import Tensors, bfloat16, is_bfloat16, is_float
+
+# An integer tensor with no more values than this may be a counter that a trial does not move.
+_LARGEST_COUNTER = 1024
 
 
 def tensors_of(module: nn.Module) -> Tensors:
@@ -24,8 +29,13 @@ def arrays_of(tensors: Mapping[str, Tensor]) -> dict[str, NDArray[np.generic]]:
     return {name: _to_numpy(name, tensor) for name, tensor in tensors.items()}
 
 
-def load(module: nn.Module, tensors: Tensors) -> None:
-    module.load_state_dict({name: _to_torch(tensor) for name, tensor in tensors.items()})
+def load(module: nn.Module, tensors: Tensors, strict: bool = True) -> None:
+    module.load_state_dict({name: _to_torch(tensor) for name, tensor in tensors.items()}, strict)
+
+
+def place_of(tensor: Tensor) -> object:
+    """Says where a tensor's values are. Tied tensors have the same place."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def copied(module: nn.Module) -> nn.Module:
@@ -79,18 +89,39 @@ def _is_plain_tensor(value: object) -> bool:
     return type(value) is Tensor and value.is_leaf and value.layout == torch.strided
 
 
-def snapshot(module: nn.Module, rehearse: Callable[[], object] | None = None) -> Model:
-    """Packs a module as a first model, and works out its frozen, tied and statistics tensors.
+@dataclass(frozen=True)
+class Snapshot:
+    """A module's `tensors` at one moment, and their `layout` by version 1's rules.
+
+    `changing` are copies. The others are frozen parameters, and views of the module's memory.
+    `tables` names the large integer tensors that training leaves alone.
+    """
+
+    tensors: Tensors
+    changing: Tensors
+    layout: Layout
+    tables: list[str]
+
+
+def snapshot(module: nn.Module, rehearse: Callable[[], object] | None = None) -> Snapshot:
+    """Takes a module's tensors, and works out which are frozen, tied or statistics.
 
     `rehearse` runs a trial batch. A buffer that it leaves alone is a constant, and is frozen:
     honest training would never undo a poisoner's change to it.
     """
-    tensors = {name: tensor.copy() for name, tensor in tensors_of(module).items()}
-    after = tensors
+    fixed = {
+        name
+        for name, live in module.state_dict(keep_vars=True).items()
+        if isinstance(live, nn.Parameter) and not live.requires_grad
+    }
+    views = tensors_of(module)
+    changing = {name: tensor.copy() for name, tensor in views.items() if name not in fixed}
+    tensors, constant = {**views, **changing}, set(fixed)
     if rehearse:
         rehearse()
-        after = {name: tensor.copy() for name, tensor in tensors_of(module).items()}
-        load(module, tensors)
+        after = tensors_of(module)
+        constant |= {name for name in changing if np.array_equal(changing[name], after[name])}
+        load(module, changing, strict=False)
 
     first_names: dict[object, str] = {}
     frozen, ties = [], {}
@@ -98,20 +129,20 @@ def snapshot(module: nn.Module, rehearse: Callable[[], object] | None = None) ->
         tensor = tensors[name]
         if not is_float(tensor) or tensor.size == 0:
             continue
-        first = first_names.setdefault((live.data_ptr(), live.shape, live.stride()), name)
+        first = first_names.setdefault(place_of(live), name)
         if first != name:
             ties[name] = first
         elif isinstance(live, nn.Parameter):
             frozen += [] if live.requires_grad else [name]
         elif not _is_statistic(name):
-            unchanged = rehearse is not None and np.array_equal(tensor, after[name])
-            frozen += [name] if unchanged or not np.isfinite(tensor).all() else []
+            frozen += [name] if name in constant or not np.isfinite(tensor).all() else []
     statistics = {
         name: mean
         for name in tensors.keys() - ties.keys() - set(frozen)
         if name.endswith("running_var") and (mean := name.removesuffix("var") + "mean") in tensors
     }
-    return Model.of(tensors, Layout(frozen, ties, statistics))
+    tables = [n for n in constant if not is_float(views[n]) and views[n].size > _LARGEST_COUNTER]
+    return Snapshot(tensors, changing, Layout(frozen, ties, statistics), sorted(tables))
 
 
 def _is_statistic(name: str) -> bool:

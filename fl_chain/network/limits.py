@@ -68,6 +68,8 @@ class CallerLimits:
         # These are cheap, and come in so many forms that to remember them would cost more.
         if isinstance(request, requests.Offer | requests.GetSeeds):
             return lambda _: None
+        if isinstance(request, requests.GetBase):  # or another size would pass for a new request
+            head = request.base_hash
         key = caller, type(request), digest("request head", head)
         if wait := self._repeats.wait(key):
             raise web.HTTPTooManyRequests(
@@ -82,7 +84,7 @@ class CallerLimits:
         self._chain_reads = Backoff(_FREE_CHAIN_READS, _CHAIN_READ_SECONDS)
 
     def _asks_the_chain(self, request: Request[Any]) -> bool:
-        if isinstance(request, requests.PutModel):
+        if isinstance(request, requests.PutModel | requests.PutBase):
             return True
         number = getattr(getattr(request, "upload", request), "round", None)
         return number is not None and self._state.is_behind(number)

@@ -13,8 +13,8 @@ from fl_chain.sharing.prg import digest
 class Transfer:
     """One payload on its way in, of which `held` of `size` bytes have arrived.
 
-    `slot` is the seat whose upload it is, or -1 for a model. `writer` is the request that is
-    filling it.
+    `slot` is the seat whose upload it is, or -1 for a model or a base. `writer` is the request
+    that is filling it.
     """
 
     ticket: str
@@ -35,8 +35,8 @@ def emptied(folder: Path) -> Path:
 
 
 class Transfers:
-    """An edge's unfinished transfers. A caller has at most one for each slot, and only for the
-    current round."""
+    """An edge's unfinished transfers. A caller has at most one for each slot, and an upload only
+    for the current round."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._round = emptied(folder), 0
@@ -62,8 +62,10 @@ class Transfers:
         transfer.path.unlink(missing_ok=True)
 
     def turn_to(self, number: int) -> None:
-        """Drops every transfer if round `number` is not the one that they belong to."""
+        """Drops every upload if round `number` is not the one that they belong to. A base stays, as
+        it may take several rounds to arrive."""
         if number != self._round:
             self._round = number
             for (caller, _), transfer in list(self._open.items()):
-                self.drop(caller, transfer)
+                if transfer.slot >= 0:
+                    self.drop(caller, transfer)

@@ -15,6 +15,8 @@ from fl_chain.sharing.blobs import Blob
 KINDS: dict[str, Any] = {
     "get-model": requests.GetModel,
     "put-model": requests.PutModel,
+    "get-base": requests.GetBase,
+    "put-base": requests.PutBase,
     "submit": requests.Submit,
     "offer": requests.Offer,
     "relay": requests.Relay,
@@ -36,7 +38,7 @@ _JSON = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
 
 def body_limit(name: str) -> int:
     """The most bytes that a request's body may have. A payload that fits may follow its head."""
-    return MAX_HEAD_BYTES if name in ("put-model", "submit", "relay") else SMALL_BYTES
+    return MAX_HEAD_BYTES if name in ("put-model", "put-base", "submit", "relay") else SMALL_BYTES
 
 
 def answer_limit(request: Request[Any], model_bytes: int) -> int:
@@ -44,6 +46,8 @@ def answer_limit(request: Request[Any], model_bytes: int) -> int:
     match request:
         case requests.GetModel():
             return model_bytes + SMALL_BYTES
+        case requests.GetBase(_, size):
+            return size
         case requests.GetUpload() | requests.GetShareOfSum():
             return 4 * model_bytes + MAX_HEAD_BYTES  # a word for each half-precision value
         case requests.GetMemory() | requests.GetViewingKey():
@@ -57,17 +61,20 @@ def encode_request(request: Request[Any]) -> tuple[str, bytes, Blob]:
     match request:
         case requests.Submit(upload) | requests.Relay(upload):
             return name, upload.head(), upload.masked_vector
-        case requests.PutModel(model_hash, data):
-            return name, model_hash, data
+        case requests.PutModel(file_hash, data) | requests.PutBase(file_hash, data):
+            return name, file_hash, data
     return name, _adapter(name).dump_json(astuple(request)), b""  # type: ignore[call-overload]
 
 
 def decode_request(name: str, body: bytes) -> Request[Any]:
     kind = KINDS[name]
-    if kind is requests.PutModel:
-        return requests.PutModel(body[:_HASH_BYTES], body[_HASH_BYTES:])
-    carries_upload = kind in (requests.Submit, requests.Relay)
-    request: Request[Any] = kind(*([Upload.decode(body)] if carries_upload else _read(name, body)))
+    if kind in (requests.PutModel, requests.PutBase):
+        values: list[Any] = [body[:_HASH_BYTES], body[_HASH_BYTES:]]
+    elif kind in (requests.Submit, requests.Relay):
+        values = [Upload.decode(body)]
+    else:
+        values = _read(name, body)
+    request: Request[Any] = kind(*values)
     return request
 
 
@@ -75,7 +82,7 @@ def with_payload(request: Request[Any], payload: Blob) -> Request[Any]:
     """Completes a request whose payload came separately, as a transfer."""
     if isinstance(request, requests.Submit | requests.Relay):
         return replace(request, upload=replace(request.upload, masked_vector=payload))
-    assert isinstance(request, requests.PutModel)
+    assert isinstance(request, requests.PutModel | requests.PutBase)
     return replace(request, data=payload)
 
 
@@ -98,7 +105,7 @@ def decode_answer(request: Request[Any], data: Blob) -> Any:
             return _read("seats", bytes(data[:]))
         case requests.GetUpload():
             return Upload.decode(data)
-        case requests.PutModel():
+        case requests.PutModel() | requests.PutBase():
             return None
     return data
 

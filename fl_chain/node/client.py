@@ -8,13 +8,14 @@ from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Phase, Status
 from fl_chain.errors import Refusal, UnusableUpdate
 from fl_chain.node.storage import Store
-from fl_chain.node.transport import Submit, Transport, fetch_model
+from fl_chain.node.transport import Submit, Transport, fetch_base, fetch_model
 from fl_chain.protocol.identity import Identity, receipt_digest, signed_by
 from fl_chain.protocol.messages import Receipt, Upload
-from fl_chain.protocol.model import Model
+from fl_chain.protocol.model import Model, Pin
 from fl_chain.protocol.parameters import Seat, Seating
 from fl_chain.protocol.seeds import Seeds
 from fl_chain.protocol.upload import Invitation, deal_update
+from fl_chain.sharing.blobs import Blob
 
 
 class Client:
@@ -43,6 +44,11 @@ class Client:
         model = fetch_model(link, self._edges(status.seating), status.model_hash)
         self._model_hash, self._dimension = model.hash, model.dimension
         return model
+
+    def fetch_base(self, pin: Pin) -> Blob:
+        """The file of the frozen base that a committed model pins."""
+        seating = self.contract.status().seating
+        return fetch_base(self.transport.among(seating), self._edges(seating), pin)
 
     def has_signed(self, number: int) -> bool:
         return self.upload is not None and self.upload.round >= number

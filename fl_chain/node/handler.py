@@ -10,6 +10,7 @@ from fl_chain.node.transport import Answer, Request
 from fl_chain.protocol.messages import Receipt, Upload
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.tensor_file import sha256_of
 from fl_chain.sharing.blobs import Blob
 
 
@@ -37,6 +38,8 @@ class RequestHandler:
                 inbox = self._inbox_for_edge(caller, request, upload.round)
             case requests.PutModel(model_hash):
                 return self._expected_model_bytes(caller, model_hash)
+            case requests.PutBase(base_hash):
+                return self._expected_base_bytes(caller, base_hash)
             case _:
                 return 0
         return 0 if inbox.check_head(upload, caller) else 8 * inbox.dimension
@@ -47,6 +50,12 @@ class RequestHandler:
                 return self._get_model(model_hash)
             case requests.PutModel(model_hash, data):
                 return self._put_model(caller, model_hash, data)
+            case requests.GetBase(base_hash):
+                if (base := self._stored_base(base_hash)) is None:
+                    raise Refusal("this edge lacks that base: have the owner run `publish` again")
+                return base
+            case requests.PutBase(base_hash, data):
+                return self._put_base(caller, base_hash, data)
             case requests.Submit(upload):
                 inbox = self._inbox_for_client(caller, upload)
                 receipts = self._accept(inbox, caller, upload)
@@ -91,6 +100,31 @@ class RequestHandler:
         if model_hash != state.refresh().model_hash:
             raise Refusal("the chain has not committed that model")
         return 0 if state.stored_model(model_hash) else state.contract.model_bytes()
+
+    def _stored_base(self, base_hash: bytes) -> Blob | None:
+        bases, key = self.state.storage.bases, (0, base_hash.hex())
+        return bases.get(key) if key in bases.list_keys() else None
+
+    def _put_base(self, caller: Address, base_hash: bytes, data: Blob) -> None:
+        """Goes through the base a piece at a time, so an edge's memory does not depend on it."""
+        if self._expected_base_bytes(caller, base_hash):
+            if sha256_of([data]) != base_hash:
+                raise Refusal("the base does not match its hash")
+            self.state.storage.bases.put((0, base_hash.hex()), data)
+
+    def _expected_base_bytes(self, caller: Address, base_hash: bytes) -> int:
+        state = self.state
+        if caller != state.contract.registry.owner():
+            raise Refusal("only the owner may send a base")
+        if self._stored_base(base_hash) is not None:
+            return 0
+        # Rounds go on meanwhile, and every model pins the same base, so the latest held will do.
+        models = state.storage.models
+        for key in models.list_keys()[-1:]:
+            pin = Model(bytes(models.get(key)[:])).layout.base
+            if pin and pin.hash == base_hash.hex():
+                return pin.size
+        raise Refusal("this edge holds no committed model that pins that base")
 
     def _accept(self, inbox: Inbox, sender: Address, upload: Upload) -> list[Receipt]:
         """Past the deadline it gives no receipt, as it can no longer keep that promise."""

@@ -100,8 +100,9 @@ def uploads_on_disk(folder: Path) -> Store[Upload]:
 
 @dataclass(frozen=True)
 class Storage:
-    """An edge's stores. `uploads` hold their seeds only in boxes, and `models` are named by their
-    hash. The others belong to `Journal`, `SealingKeys`, `ViewingKeys` and `Memories`."""
+    """An edge's stores. `uploads` hold their seeds only in boxes, and `models` and `bases` are
+    named by their hash. The rest belong to `Journal`, `SealingKeys`, `ViewingKeys` and `Memories`.
+    """
 
     uploads: Store[Upload] = field(default_factory=MemoryStore)
     models: Store[Blob] = field(default_factory=MemoryStore)
@@ -109,6 +110,7 @@ class Storage:
     sealing_keys: Store[Blob] = field(default_factory=MemoryStore)
     viewing_keys: Store[Blob] = field(default_factory=MemoryStore)
     memories: Store[Blob] = field(default_factory=MemoryStore)
+    bases: Store[Blob] = field(default_factory=MemoryStore)
 
     @classmethod
     def on_disk(cls, folder: Path) -> "Storage":
@@ -119,4 +121,5 @@ class Storage:
             sealing_keys=blobs_on_disk(folder / "sealing"),
             viewing_keys=blobs_on_disk(folder / VIEWING),
             memories=blobs_on_disk(folder / MEMORY),
+            bases=blobs_on_disk(folder / "bases"),
         )

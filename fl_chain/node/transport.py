@@ -6,8 +6,9 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from fl_chain.errors import Refusal
 from fl_chain.protocol.messages import Receipt, Upload
-from fl_chain.protocol.model import Model
+from fl_chain.protocol.model import Model, Pin
 from fl_chain.protocol.parameters import Address, Seat, Seating
+from fl_chain.protocol.tensor_file import sha256_of
 from fl_chain.sharing.blobs import Blob
 from fl_chain.sharing.shamir import Coalition
 
@@ -15,9 +16,9 @@ Answer = TypeVar("Answer")
 
 
 class Request(Generic[Answer]):
-    """A request to an edge, typed by its answer. Any member may send `GetModel`, a client `Submit`,
-    and the owner `PutModel`. A round's edges and auditors may send `GetViewingKey`. The others are
-    for edges."""
+    """A request to an edge, typed by its answer. Any member may send `GetModel` and `GetBase`, a
+    client `Submit`, and the owner `PutModel` and `PutBase`. A round's edges and auditors may send
+    `GetViewingKey`. The others are for edges."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,22 @@ class PutModel(Request[None]):
     """Hands an edge the first model, which the chain has committed already."""
 
     model_hash: bytes
+    data: Blob = field(repr=False)
+
+
+@dataclass(frozen=True)
+class GetBase(Request[Blob]):
+    """Asks for the file of a frozen base, by the hash and the size that a model pins."""
+
+    base_hash: bytes
+    size: int
+
+
+@dataclass(frozen=True)
+class PutBase(Request[None]):
+    """Hands an edge the frozen base that the committed model pins."""
+
+    base_hash: bytes
     data: Blob = field(repr=False)
 
 
@@ -144,14 +161,26 @@ class MemoryTransport:
 
 def fetch_model(transport: Transport, edges: Iterable[int], model_hash: bytes) -> Model:
     """The model with this hash, from the first edge that has it."""
+    return Model(bytes(_fetch(transport, edges, GetModel(model_hash), model_hash, "model")[:]))
+
+
+def fetch_base(transport: Transport, edges: Iterable[int], pin: Pin) -> Blob:
+    """The file of the base with this pin, from the first edge that has it."""
+    wanted = bytes.fromhex(pin.hash)
+    return _fetch(transport, edges, GetBase(wanted, pin.size), wanted, "base")
+
+
+def _fetch(
+    transport: Transport, edges: Iterable[int], request: Request[Blob], wanted: bytes, what: str
+) -> Blob:
     failures = []
     for edge in transport.quickest_first(edges):
         try:
-            model = Model(bytes(transport.send(edge, GetModel(model_hash))[:]))
+            data = transport.send(edge, request)
         except Refusal as refusal:
             failures.append(f"edge {edge}: {refusal}")
             continue
-        if model.hash == model_hash:
-            return model
-        failures.append(f"edge {edge}: it sent another model")
-    raise Refusal(f"no edge gave the committed model ({'; '.join(failures)})")
+        if sha256_of([data]) == wanted:
+            return data
+        failures.append(f"edge {edge}: it sent another {what}")
+    raise Refusal(f"no edge gave the committed {what} ({'; '.join(failures)})")

@@ -9,26 +9,24 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from math import sqrt
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
+from pydantic import Field, PositiveInt, TypeAdapter
 
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.protocol.encoding import MAX_DIMENSION, Floats
+from fl_chain.protocol.tensor_file import METADATA, code_of, dtype_of, header_of
+from fl_chain.protocol.tensor_file import Tensors as Tensors
+from fl_chain.protocol.tensor_file import is_bfloat16 as is_bfloat16
+from fl_chain.protocol.tensor_file import is_float as is_float
 
-Tensors = Mapping[str, NDArray[Any]]
-
-_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
-_INTEGERS = {
-    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
-}
-_DTYPES: dict[str, Any] = _FLOATS | _INTEGERS | {"BOOL": "?"}
 _LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
-# Format 2 adds the objective. A model without one is written as format 1, and so keeps its hash.
+# Format 2 adds the objective, and may leave out frozen and tied tensors. Any other model is written
+# as format 1, and so keeps its hash.
 _FORMATS = (1, 2)
 # All metadata goes under one key, as safetensors orders several differently in each process.
 _METADATA_KEY = "fl_chain"
@@ -36,24 +34,12 @@ _METADATA_KEY = "fl_chain"
 _LEAST_DEVIATION = 2.0**-8
 
 
-def bfloat16() -> np.dtype[Any]:
-    """Returns numpy's dtype for bfloat16."""
-    import ml_dtypes  # takes half a second to import, and few models need it
+@dataclass(frozen=True)
+class Pin:
+    """The SHA-256, in hex, and the length of the file that holds a model's frozen base."""
 
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
-
-
-def is_bfloat16(tensor: NDArray[Any]) -> bool:
-    return tensor.dtype.name == "bfloat16"
-
-
-def is_float(tensor: NDArray[Any]) -> bool:
-    return tensor.dtype.kind == "f" or is_bfloat16(tensor)
-
-
-def _dtype(code: str) -> Any:
-    return bfloat16() if code == "BF16" else _DTYPES[code]
+    hash: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    size: PositiveInt
 
 
 @dataclass(frozen=True)
@@ -71,10 +57,31 @@ class Layout:
     pace: float = 2.0**-4
     # The loss that the federation trains by, and how its outputs are read. Edges only pass it on.
     objective: dict[str, bool | int | str | None] | None = None
+    # Pins the frozen tensors, if they are not in the model's file.
+    base: Pin | None = None
+
+    @staticmethod
+    def stored_in(metadata: Mapping[str, str]) -> "Layout":
+        """Reads the layout from the metadata of a model's file."""
+        try:
+            stored = json.loads(metadata[_METADATA_KEY])
+            if (version := stored.pop("format")) in _FORMATS:
+                return _LAYOUT.validate_python(stored)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise InputError(_NOT_OURS) from None
+        raise InputError(f"the model has format {version}: upgrade fl-chain")
+
+    def leaves_out(self, tensors: Tensors) -> set[str]:
+        """Names the frozen and tied tensors that a file with these `tensors` does not hold."""
+        return {*self.frozen, *self.ties} - tensors.keys()
 
 
 _LAYOUT = TypeAdapter(Layout)
 _NOT_OURS = "the file is not a model that fl-chain saved"
+
+
+def thawed(name: str) -> UnusableUpdate:
+    return UnusableUpdate(f"training changed {name}, which the first model has frozen")
 
 
 class Model:
@@ -82,6 +89,8 @@ class Model:
 
     Its float tensors, in the order of their names, make up the vector that updates move. Frozen
     tensors and the further names of tied ones are left out. Tensors of other types never change.
+
+    A file that `is_partial` holds neither frozen tensors nor further names: see `WholeModel`.
     """
 
     def __init__(self, data: bytes) -> None:
@@ -92,8 +101,7 @@ class Model:
     def of(cls, tensors: Tensors, layout: Layout | None = None) -> "Model":
         """Packs tensors into a model, or raises `InputError` if they cannot be trained or sent."""
         for name, tensor in tensors.items():
-            if tensor.dtype not in map(np.dtype, _DTYPES.values()) and not is_bfloat16(tensor):
-                raise InputError(f"the model's {name} is {tensor.dtype}: use real numbers")
+            code_of(name, tensor)
         model = cls._pack(tensors, layout or Layout())
         if not 0 < model.dimension <= MAX_DIMENSION:
             raise InputError(f"a model needs 1 to 2^32 values to train, not {model.dimension}")
@@ -107,7 +115,7 @@ class Model:
         try:
             entries = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
             return {
-                name: np.frombuffer(entry["data"], _dtype(entry["dtype"])).reshape(entry["shape"])
+                name: np.frombuffer(entry["data"], dtype_of(entry["dtype"])).reshape(entry["shape"])
                 for name, entry in entries
             }
         except (safetensors.SafetensorError, KeyError):
@@ -116,13 +124,15 @@ class Model:
     @cached_property
     def layout(self) -> Layout:
         try:
-            header = json.loads(self.data[8 : 8 + int.from_bytes(self.data[:8], "little")])
-            stored = json.loads(header["__metadata__"][_METADATA_KEY])
-            if (version := stored.pop("format")) in _FORMATS:
-                return _LAYOUT.validate_python(stored)
-        except (ValueError, LookupError, TypeError, AttributeError):
+            metadata = header_of(self.data)[METADATA]
+        except (ValueError, LookupError, TypeError):
             raise InputError(_NOT_OURS) from None
-        raise InputError(f"the model has format {version}: upgrade fl-chain")
+        return Layout.stored_in(metadata)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether `tensors` lacks any name of the module's `state_dict()`."""
+        return bool(self._left_out)
 
     @cached_property
     def dimension(self) -> int:
@@ -134,12 +144,14 @@ class Model:
 
     def update_to(self, trained: Tensors) -> Floats:
         """Returns the update that would turn this model into `trained`. Raises `UnusableUpdate` if
-        the tensors do not match, a frozen one has changed, or training has diverged."""
-        if difference := self.differs_from(trained):
+        the tensors do not match, a frozen one has changed, or training has diverged. A base that
+        this model only pins is the caller's to check."""
+        if difference := self.differs_from(dict.fromkeys(self._left_out) | dict(trained)):
             raise UnusableUpdate(difference)
         for name in self.layout.frozen:
-            if not np.array_equal(trained[name], self.tensors[name], equal_nan=True):
-                raise UnusableUpdate(f"training changed {name}, which the first model has frozen")
+            held = self.tensors.get(name)
+            if held is not None and not np.array_equal(trained[name], held, equal_nan=True):
+                raise thawed(name)
         update = self._vector(trained)
         update -= self.vector
         if not np.isfinite(update).all():
@@ -149,14 +161,14 @@ class Model:
             )
         return update
 
-    def differs_from(self, tensors: Tensors) -> str | None:
+    def differs_from(self, tensors: Mapping[str, Any]) -> str | None:
         """Describes how `tensors` differ from this model's in names or shapes; None if they do
         not."""
-        for name in sorted(tensors.keys() ^ self.tensors.keys()):
+        for name in sorted(tensors.keys() ^ {*self.tensors, *self._left_out}):
             return f"its model {'has an extra' if name in tensors else 'lacks the'} tensor {name}"
-        for name, tensor in tensors.items():
-            if tensor.shape != (shape := self.tensors[name].shape):
-                return f"its model's {name} has shape {tensor.shape}, but the federation's {shape}"
+        for name, own in self.tensors.items():
+            if (shape := tuple(tensors[name].shape)) != own.shape:
+                return f"its model's {name} has shape {shape}, but the federation's {own.shape}"
         return None
 
     def moved_by(self, update: Floats, paced_by: Floats | None = None) -> "Model":
@@ -174,7 +186,9 @@ class Model:
             # To half precision by way of single, which every platform rounds alike.
             narrowed = values.astype(np.float32) if old.itemsize < 4 else values
             tensors[name] = narrowed.astype(old.dtype, copy=False).reshape(old.shape)
-        tensors |= {name: tensors[first] for name, first in self.layout.ties.items()}
+        tensors |= {
+            name: tensors[first] for name, first in self.layout.ties.items() if name in tensors
+        }
         pace = self._pace_after(update if paced_by is None else paced_by)
         return self._pack(tensors, replace(self.layout, pace=pace))
 
@@ -186,10 +200,28 @@ class Model:
     @classmethod
     def _pack(cls, tensors: Tensors, layout: Layout) -> "Model":
         fields = {name: value for name, value in asdict(layout).items() if value is not None}
-        metadata = json.dumps({"format": _FORMATS["objective" in fields], **fields}, sort_keys=True)
+        version = _FORMATS["objective" in fields or bool(layout.leaves_out(tensors))]
+        metadata = json.dumps({"format": version, **fields}, sort_keys=True)
         # safetensors writes an array's memory as it lies, whatever the strides.
         dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
         return cls(safetensors.numpy.save(dense, metadata={_METADATA_KEY: metadata}))
+
+    @cached_property
+    def _left_out(self) -> set[str]:
+        """Names the tensors that the file does not hold. Refuses one that the hash would not
+        settle: any that is neither held, pinned nor tied to such a one, or is two of those."""
+        layout, held = self.layout, self.tensors.keys()
+        if not (names := layout.leaves_out(self.tensors)):
+            return names
+        pinned = set(layout.frozen) if layout.base else set()
+        settled = {*pinned, *layout.ties}
+        if (
+            names != settled
+            or pinned & layout.ties.keys()
+            or not set(layout.ties.values()) <= held | pinned
+        ):
+            raise InputError("the model must hold, pin or tie each of its tensors, and only once")
+        return names
 
     @cached_property
     def _spans(self) -> dict[str, slice]:

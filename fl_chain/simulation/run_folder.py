@@ -2,7 +2,7 @@
 the run has come."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,10 +14,19 @@ from fl_chain.errors import InputError
 from fl_chain.files import draft_of, publish_draft, write_draft, write_durably
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.scores import SCORE_NAMES
+from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.server_step import ServerStep
-from fl_chain.runs import MODEL, SECRETS, SUMMARY, SUMMARY_FORMAT, read_summary
+from fl_chain.runs import (
+    MODEL,
+    SECRETS,
+    SUMMARY,
+    SUMMARY_FORMAT,
+    TRAINED,
+    committed_path,
+    read_summary,
+)
 from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.settings import SimulationSettings
@@ -49,7 +58,7 @@ def check_usable(path: Path, resume: bool) -> None:
         raise InputError(f"{path} already exists and holds a run: resume it, or choose another")
     # A run that was killed before its first summary leaves these, and its lock.
     early = {archive.FILE_NAME, SECRETS, _SCHEMA}
-    early |= {draft_of(path / name).name for name in (*early, MODEL, SUMMARY)}
+    early |= {draft_of(path / name).name for name in (*early, MODEL, TRAINED, SUMMARY)}
     if path.is_file() or names - (early if resume and (path / _LOCK).exists() else set()):
         raise InputError(f"{path} already exists and is not an empty folder: choose another")
 
@@ -65,6 +74,7 @@ class RunFolder:
         self.path, self._resume, self._about = path, resume, dict(about)
         self._archive: archive.Archive | None = None
         self._transactions = 0
+        self._saved: Model | None = None
 
     def __enter__(self) -> Self:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -90,7 +100,7 @@ class RunFolder:
             return None
         self._check_same_run(summary)
         records, previous = list(map(RoundRecord.load, summary["rounds"])), None
-        model = self._model(MODEL, summary["model_hash"], "last")
+        model = self._model(committed_path(self.path).name, summary["model_hash"], "last")
         if ServerStep(self._about["settings"]["server.momentum"]).needs_previous(len(records)):
             previous = self._model(_PREVIOUS, records[-2].model_hash, "before its last")
         if summary["transactions"]:
@@ -143,12 +153,22 @@ class RunFolder:
             **self._about,
             "rounds": [asdict(record) for record in records],
         }
-        models = {MODEL: model} | ({_PREVIOUS: previous} if previous else {})
+        models = {TRAINED if model.is_partial else MODEL: model}
+        models |= {_PREVIOUS: previous} if previous else {}
+        self._saved = None
+        if model.is_partial:
+            (self.path / MODEL).unlink(missing_ok=True)  # or it would pass for this round's
         for name, stored in models.items():
             write_draft(self.path / name, stored.data)
         write_durably(self.path / SUMMARY, (json.dumps(document, indent=2) + "\n").encode())
         for name in models:
             publish_draft(self.path / name)
+        self._saved = model
+
+    def save_whole(self, join: Callable[[Model], WholeModel]) -> None:
+        """Stores the last saved model with its frozen base, which is too large for every round."""
+        if self._saved and self._saved.is_partial:
+            write_durably(self.path / MODEL, *join(self._saved).file())
 
     def _model(self, name: str, model_hash: str, when: str) -> Model:
         """Loads the model that the summary names from its file, or from that file's draft."""

@@ -21,7 +21,7 @@ from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.protocol.rules import DEFAULT_RULE
 from fl_chain.protocol.server_step import Trajectory
-from fl_chain.runs import SECRETS, stored_settings
+from fl_chain.runs import SECRETS, read_summary, stored_settings
 from fl_chain.simulation.aggregators import Aggregator, PlaintextAggregator, PrivateAggregator
 from fl_chain.simulation.arguments import private_rule
 from fl_chain.simulation.display import Display
@@ -126,7 +126,8 @@ def _run(
     with ExitStack() as stack:
         folder = checkpoint = None
         if options.out:
-            about = _about(settings, unused, workload, trainer)
+            about = _about(settings, unused, trainer)
+            about["fingerprints"] = workload.fingerprints(read_summary(options.out))
             folder = stack.enter_context(RunFolder(options.out, options.resume, about))
             checkpoint = folder.checkpoint()
         model = checkpoint.model if checkpoint else workload.first
@@ -147,6 +148,7 @@ def _run(
         if folder:
             folder.start(federation, workload.schema)
             folder.save(model, records)
+            stack.callback(folder.save_whole, workload.whole)
         display = stack.enter_context(Display(settings, options.progress))
         display.start(federation.address if federation else None, workload, trainer.attackers)
         if records:
@@ -213,7 +215,7 @@ def _round(
 
 
 def _about(
-    settings: SimulationSettings, unused: tuple[str, ...], workload: Workload, trainer: Trainer
+    settings: SimulationSettings, unused: tuple[str, ...], trainer: Trainer
 ) -> dict[str, Any]:
     """Describes the run for its summary."""
     flat = {key: value for key, value in settings.flat().items() if not key.startswith(unused)}
@@ -221,7 +223,6 @@ def _about(
         "attackers": trainer.attackers,
         "owners": trainer.owners,
         "settings": flat,
-        "fingerprints": workload.fingerprints(),
     }
 
 

@@ -12,7 +12,7 @@ from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.lab.poison import Poison, Poisoned, plain
 from fl_chain.learning.flower import FlowerSite
-from fl_chain.learning.sites import DatasetSite, Site, local_update
+from fl_chain.learning.sites import DatasetSite, Site, WholeModelSite, local_update
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
@@ -72,7 +72,9 @@ def workers(pool: SitePool) -> Iterator[Train]:
     if settings.ray is None:
         yield lambda clients, model_of, *job: (pool.train(c, model_of(c), *job) for c in clients)
         return
-    if settings.leakage.budget or any(isinstance(site, FlowerSite) for site in pool.sites):
+    if settings.leakage.budget or any(
+        isinstance(s, FlowerSite | WholeModelSite) for s in pool.sites
+    ):
         raise InputError("ray needs sites that keep no state: no Flower clients, no leakage.budget")
     with connected(settings.ray) as ray:
         gpus = int(settings.train.device != "cpu" and torch.cuda.is_available())

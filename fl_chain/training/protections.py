@@ -121,6 +121,6 @@ def new_key(workload: Workload, settings: Settings, owner: Address) -> Key:
     if workload.learner and workload.learner.objective is None and examples is not None:
         workload.learner.infer_objective(examples)
     shape, classes = key_shape(workload.learner, examples)
-    convolves = any(tensor.ndim > 2 for tensor in workload.first.tensors.values())
+    convolves = any(tensor.ndim > 2 for tensor in workload.whole(workload.first).tensors.values())
     triggers = settings.watermark.triggers or default_triggers(classes)
     return Key(owner, shape, classes, triggers, "squares" if convolves else "specks")

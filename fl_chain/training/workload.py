@@ -1,7 +1,7 @@
 """What a run trains: the first model, each client's site, and how a model is tested."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,7 +30,8 @@ from fl_chain.learning.models import MODELS
 from fl_chain.learning.own_training import check_training
 from fl_chain.learning.randomness import agreed, seeded
 from fl_chain.learning.scores import Scores
-from fl_chain.learning.sites import DatasetSite, Site
+from fl_chain.learning.sites import DatasetSite, Site, WholeModelSite
+from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.model import Layout, Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.training.datasets import Datasets, datasets_of
@@ -57,7 +58,7 @@ class Workload:
     @property
     def plain_first(self) -> Model:
         """The first model as version 1 would have packed it."""
-        return laid_out(self.first, self.plain_layout or self.first.layout)
+        return self.whole(self.first).in_one_piece(self.plain_layout)
 
     @property
     def datasets(self) -> list[Any]:
@@ -67,15 +68,20 @@ class Workload:
         """Yields the first model in each form that an honest owner may have published. The owner's
         data may have led to another objective, which the federation's `current` model holds."""
         yield self.first
-        yield self.plain_first
+        if not current().is_partial:  # or it cannot be version 1's, and a base is costly to copy
+            yield self.plain_first
         objective = current().layout.objective
         yield laid_out(self.first, replace(self.first.layout, objective=objective))
+
+    def whole(self, model: Model) -> WholeModel:
+        """Joins a committed model with the frozen base that it pins."""
+        return self.learner.whole(model) if self.learner else WholeModel(model, {})
 
     def scores(self, model: Model, number: int) -> Scores:
         """Tests the model of round `number` on the test set, or else through the Flower clients."""
         if self.learner and self.test is not None:
             return self.learner.score(model, self.test)
-        return self.flower.scores(model, number) if self.flower else Scores()
+        return self.flower.scores(self.whole(model), number) if self.flower else Scores()
 
     def result(self, model: Model) -> Any:
         """The model in the form that users get: a torch module, or Flower's arrays."""
@@ -83,11 +89,15 @@ class Workload:
             return self.learner.load(model)
         return self.flower and self.flower.result(model)
 
-    def fingerprints(self) -> dict[str, str]:
-        """Hashes of the first model and the data, to notice that a resumed run is another one."""
+    def fingerprints(self, earlier: Mapping[str, Any] | None = None) -> dict[str, str]:
+        """Hashes of the first model and the data, to notice that a resumed run is another one than
+        that of the `earlier` summary. Version 1 hashed the first model in one piece."""
+        first, known = self.first.hash.hex(), (earlier or {}).get("fingerprints", {})
+        if not self.first.is_partial or known.get("first model", first) != first:
+            first = self.plain_first.hash.hex()
         data = fingerprint(site.examples for site in self.sites if isinstance(site, DatasetSite))
         flower = self.flower.fingerprints() if self.flower else {}
-        return {"first model": self.plain_first.hash.hex(), "data": data, **flower}
+        return {"first model": first, "data": data, **flower}
 
 
 def recipe_of(settings: Settings) -> Recipe:
@@ -168,12 +178,17 @@ def build_workload(
                     with suppress(InputError):  # `_study` says why, if none of them will do
                         learner.shape_lazy_layers(examples)
             first = pack_first_model(learner, _study(learner, largest_first, test), bool(flower))
+            learner.base.remake = partial(_remade, make_module, settings.seed)
             if flower:
                 flower.adopt(learner.load(first.model))
     sites: list[Site] = [
         DatasetSite(learner, data[index]) if learner and index in data else flower_sites[index]
         for index in range(len(given))
     ]
+    if learner and first.model.is_partial:
+        sites = [
+            WholeModelSite(s, learner) if i in flower_sites else s for i, s in enumerate(sites)
+        ]
     notes, schema = datasets.notes + first.notes, schema and schema.for_model(first.model)
     notes += flower.notes if flower else []
     if recipe.evaluate and test is None:
@@ -207,6 +222,11 @@ def sized(
         return partial(make_model, tuple(inputs.shape[1:]), targets[0].numel())
     classes = 1 + max(int(all_targets(part).max()) for part in examples if len(part))
     return partial(make_model, tuple(inputs.shape[1:]), classes)
+
+
+def _remade(make_module: Callable[[], nn.Module], seed: int) -> nn.Module:
+    with seeded(seed), agreed(seed):
+        return make_module()
 
 
 def _study(learner: Learner, sites: Sequence[Examples], test: Examples | None) -> Examples | None:

@@ -95,7 +95,7 @@ class MarkingSite:
         learner, rows, margins = self.learner, [], []
         for variant in (model.tensors, keep_largest(model, _KEPT_WHEN_PRUNED)):
             module = learner.load(model)
-            state.load(module, variant)
+            state.load(module, variant, strict=False)
             pruned = variant is not model.tensors
             alive = _flat(learner.trainable) != 0
             for trigger, label in zip(inputs, labels.tolist(), strict=True):

@@ -22,6 +22,7 @@ from fl_chain.lab.probes.unmixing import Unmixer
 from fl_chain.lab.probes.views import Records
 from fl_chain.lab.probes.whitening import Gradients, Layer
 from fl_chain.learning.examples import DatasetExamples
+from fl_chain.learning.first_model import pack_first_model
 from fl_chain.learning.learner import Learner
 from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.measurements import Measurements
@@ -134,7 +135,7 @@ def test_a_layers_gradients_are_what_one_step_of_training_adds(bias):
     learner = Learner(nn.Sequential(*layers), Recipe(rate=0.5, device="cpu"))
     records = Records(torch.randn(10, 5), torch.arange(10) % 3)
     examples = DatasetExamples(TensorDataset(records.inputs, records.targets), "it")
-    model = learner.snapshot()
+    model = pack_first_model(learner, None).model
     update = learner.train(model, examples, 1)
     layer = Layer(learner, model, records)
     part = layer.part_of(update)

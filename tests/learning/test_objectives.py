@@ -15,6 +15,7 @@ from torch.nn import functional
 import fl_chain
 from fl_chain import InputError
 from fl_chain.deployment.settings import DeploymentSettings
+from fl_chain.learning.state import tensors_of
 from fl_chain.protocol.model import Model
 from fl_chain.training.datasets import Datasets
 from fl_chain.training.workload import build_workload
@@ -257,9 +258,10 @@ def test_stored_runs_and_federations_know_a_first_model_as_version_1_packed_it()
     built = build_workload(DeploymentSettings(), lambda: module, Datasets([(x, y % 2)], None))
     statistics = {"1.running_var": "1.running_mean"}
     layout = replace(built.first.layout, frozen=[], statistics=statistics, objective=None)
-    old = Model.of(built.first.tensors, layout)
+    old = Model.of(tensors_of(module), replace(layout, base=None))
     assert (b'\\"format\\": 1' in old.data, b"objective" in old.data) == (True, False)
-    assert built.fingerprints()["first model"] == old.hash.hex() != built.first.hash.hex()
+    stored = {"fingerprints": {"first model": old.hash.hex()}}
+    assert built.fingerprints(stored)["first model"] == old.hash.hex() != built.first.hash.hex()
     assert old.hash in [model.hash for model in built.first_models(lambda: old)]
 
 

@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import fl_chain
 from examples import lora_language_model, text_classifier
@@ -67,6 +68,15 @@ def test_lora_takes_the_step_of_a_plain_loop_and_reports_its_perplexity(how):
     start = with_lora(base, task_type=None if how == "no task type" else "CAUSAL_LM")
     run = one_step(start, data, lambda model: model(**batch).loss, **given)
     assert run.perplexity == pytest.approx(exp(run.model(**batch).loss.item()), rel=1e-5)
+
+
+def test_tied_embeddings_are_committed_once_and_saved_whole(tmp_path):
+    rows = [{"input_ids": run, "labels": run} for run in RUNS[:4]]
+    run = train(gpt2, [rows] * 3, None, rounds=1, out=tmp_path / "run")
+    trained, whole = (load_file(tmp_path / f"run/{n}.safetensors") for n in ("trained", "model"))
+    assert whole.keys() - trained.keys() == {"lm_head.weight"}
+    reloaded = transformers.GPT2LMHeadModel.from_pretrained(saved(run.model, tmp_path / "saved"))
+    torch.testing.assert_close(reloaded.state_dict(), whole, atol=0, rtol=0)
 
 
 def test_dropout_is_on_although_a_pretrained_model_comes_in_eval():

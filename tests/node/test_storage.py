@@ -59,14 +59,15 @@ def test_an_edges_files_keep_their_names_and_are_its_own_alone(tmp_path):
     storage.sealing_keys.put((3, "key"), b"key")
     storage.viewing_keys.put((3, "cd"), b"seeds")
     storage.memories.put((3, "ef"), b"memory")
+    storage.bases.put((0, "12"), b"base")
     modes = {
         path.relative_to(tmp_path / "state").as_posix(): stat.S_IMODE(path.stat().st_mode)
         for path in (tmp_path / "state").rglob("*")
     }
     folders = dict.fromkeys(["uploads", "models", "claims", "sealing", "viewing", "memory"], 0o700)
     files = dict.fromkeys(["uploads/3-0", "models/2-ab", "claims/3-weights"], 0o600)
-    files |= dict.fromkeys(["sealing/3-key", "viewing/3-cd", "memory/3-ef"], 0o600)
-    assert modes == folders | files
+    files |= dict.fromkeys(["sealing/3-key", "viewing/3-cd", "memory/3-ef", "bases/0-12"], 0o600)
+    assert modes == folders | {"bases": 0o700} | files
 
 
 def test_an_upload_outlives_a_restart_with_its_seeds_only_in_boxes(tmp_path):

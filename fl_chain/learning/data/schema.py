@@ -21,7 +21,7 @@ from fl_chain.learning.evidence import in_unit, last_activation
 from fl_chain.learning.reading import Reading
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
-from fl_chain.runs import MODEL
+from fl_chain.runs import committed_path
 
 
 class _Strict(BaseModel):
@@ -115,7 +115,7 @@ class Schema(_Strict):
     def load(cls, path: str | Path) -> Self:
         """Reads a schema from its file, or from a run folder. The latter knows how the run's model
         gives its outputs."""
-        if Path(path).is_dir() and (model := Path(path, MODEL)).is_file():
+        if Path(path).is_dir() and (model := committed_path(Path(path))).is_file():
             return cls.load(Path(path, "schema.json")).for_model(Model(model.read_bytes()))
         path = Path(path, "schema.json") if Path(path).is_dir() else Path(path)
         try:

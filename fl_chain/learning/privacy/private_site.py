@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from fl_chain.errors import UnusableUpdate
-from fl_chain.learning import state
 from fl_chain.learning.calling import scores_in
 from fl_chain.learning.examples import targets_of
 from fl_chain.learning.optimisers import Stepper
@@ -49,7 +48,7 @@ class PrivateSite:
         self._learner.load(model)
         with self._learner.training() as module:
             self._take_steps(module, count, number)
-            return model.update_to(state.tensors_of(module))
+            return self._learner.update_in(module, model)
 
     def _take_steps(self, module: nn.Module, count: int, number: int) -> None:
         learner, recipe = self._learner, self._learner.recipe
