@@ -108,7 +108,7 @@ def main(peers_python: str, *sizes: str) -> None:
         for phase in next(iter(columns.values()))["seconds"]
     ]
     print(markdown([head, *rows]), end="\n\n")
-    print(markdown(run(sys.executable, HERE / "kernels.py")["table"]))
+    print(markdown(run(sys.executable, HERE / "arithmetic.py")["table"]))
     missed = [
         f"{name} at {size} is {columns[size][name]:.3g}, above {most:.3g}"
         for name, limits in GOALS.items()
