@@ -220,7 +220,8 @@ class _Participant:
                     )
             elif workload.flower and status.commits:
                 with seeded(settings.seed):  # a ServerApp's test data is not a client's to read
-                    scores = workload.flower.scores(model, status.commits, centrally=False)
+                    whole = workload.whole(model)
+                    scores = workload.flower.scores(whole, status.commits, centrally=False)
                 logger.info(
                     "model %d: %s", status.commits, ", ".join(scores.shown()) or "no scores"
                 )
