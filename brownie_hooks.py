@@ -1,6 +1,8 @@
 """Imported by brownie before it compiles: points it at this checkout's solc and chains."""
 
+import json
 import os
+import shutil
 import socket
 import warnings
 from pathlib import Path
@@ -27,6 +29,14 @@ def _network(name: str, command: str, **settings: object) -> None:
     }
 
 
+def _drop_stale_build() -> None:
+    # Brownie cannot load a build from before one of its sources was removed.
+    built = (json.loads(path.read_bytes()) for path in ROOT.glob("build/contracts/*.json"))
+    if not all((ROOT / contract["sourcePath"]).exists() for contract in built):
+        shutil.rmtree(ROOT / "build" / "contracts")
+
+
+_drop_stale_build()
 # Brownie trips its own warning each time that it connects.
 warnings.filterwarnings("ignore", r"rpc\.\w+ should not be called directly")
 os.environ["SOLCX_BINARY_PATH"] = str(ROOT / "tools")

@@ -19,12 +19,18 @@ def squared_distances(vectors):
     return [[int(((a - b) ** 2).sum()) for b in rows] for a in rows]
 
 
-def measurements_of(directions):
+def measurements_of(directions, last_step=None, momentum=0):
+    headings = (
+        [0] * len(directions)
+        if last_step is None
+        else as_integers(directions) @ as_integers(last_step)
+    )
     norms = (as_integers(directions) ** 2).sum(axis=1)
     return Measurements(
         np.array(norms, np.uint64),
         np.zeros((len(directions), 2), np.uint64),
         np.array(squared_distances(directions), np.uint64),
+        np.array([*(heading % P for heading in headings), momentum], np.uint64),
     )
 
 

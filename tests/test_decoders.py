@@ -130,7 +130,7 @@ def test_sealed_messages(rng):
     survives(rng, held, data, reach=len(upload.manifest) + 100)
     survives(rng, lambda d: Manifest.decode(d, seating), upload.manifest)
 
-    memory = Memory(rng.bytes(32), {0: b"a", 11: b""})
+    memory = Memory(rng.bytes(32), {0: 2**63 - 1, 11: 0}, 2**255 - 1)
     key = ViewingKey.of(bytes(32), [held(data)], memory)
 
     def check(key):

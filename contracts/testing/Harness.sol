@@ -8,6 +8,7 @@ import {Ranks} from "../libraries/Ranks.sol";
 import {Lagrange} from "../libraries/Lagrange.sol";
 import {Measurements} from "../libraries/Measurements.sol";
 import {RawBytes} from "../libraries/RawBytes.sol";
+import {Cosines, Matrix} from "../rules/spectral/Cosines.sol";
 
 /// @notice Lets tests call the libraries.
 contract Harness {
@@ -110,6 +111,48 @@ contract Harness {
 
     function smallest(uint256[] calldata values, uint256 rank) external pure returns (uint256) {
         return Ranks.smallest(values, rank);
+    }
+
+    function copy(uint256[] calldata values) external pure returns (uint256[] memory) {
+        return Ranks.copy(values);
+    }
+
+    function cosinesTimes(bytes calldata values, int256[] calldata mix, uint256[2] calldata span)
+        external
+        pure
+        returns (int256[] memory products, uint256[] memory nearness)
+    {
+        Matrix memory cosines = Cosines.read(values, mix.length);
+        return (Cosines.times(cosines, mix, span[0], span[1]), cosines.nearness);
+    }
+
+    function centre(int256[] memory values, int256[] calldata weights, uint256 total)
+        external
+        pure
+        returns (int256[] memory, uint256 reach)
+    {
+        reach = Cosines.centre(values, weights, total);
+        return (values, reach);
+    }
+
+    function scale(int256[] calldata a, int256[] calldata b, uint256 factor)
+        external
+        pure
+        returns (int256[] memory out)
+    {
+        Cosines.scale(out = new int256[](a.length), a, b, factor);
+    }
+
+    function positiveDot(int256[] calldata a, int256[] calldata b) external pure returns (uint256) {
+        return Cosines.positiveDot(a, b);
+    }
+
+    function pivot(uint256[] calldata nearness, int256[] calldata weights)
+        external
+        pure
+        returns (uint256, uint256)
+    {
+        return Cosines.pivot(nearness, weights);
     }
 
     function crowdFloor(uint256[] calldata proportions, uint256 hostile)

@@ -4,6 +4,7 @@ pragma solidity ^0.8.24;
 /// @notice What each piece of assembly means, in plain Solidity, under `Harness`'s names.
 contract Plain {
     uint256 private constant P = 2 ** 61 - 1;
+    uint256 private constant UNIT = 2 ** 23 - 2 ** 15;
 
     function read(address target, bytes calldata first, bytes calldata second)
         external
@@ -67,6 +68,76 @@ contract Plain {
         for (uint256 i = 0; i < sorted.length; ++i) {
             if (i < sorted.length - count) sumOfRest += sorted[i];
             else sumOfLargest += sorted[i];
+        }
+    }
+
+    function copy(uint256[] calldata values) external pure returns (uint256[] memory) {
+        return values;
+    }
+
+    function cosinesTimes(bytes calldata values, int256[] calldata mix, uint256[2] calldata span)
+        external
+        pure
+        returns (int256[] memory products, uint256[] memory nearness)
+    {
+        (products, nearness) = (new int256[](mix.length), new uint256[](mix.length));
+        for (uint256 i = 0; i < mix.length; ++i) {
+            uint256[] memory row = readDistances(values, mix.length, i);
+            for (uint256 j = 0; j < row.length; ++j) {
+                int256 cosine = 2 ** 14 - int256(row[j] / ((2 * UNIT ** 2) / 2 ** 14));
+                if (j >= span[0] && j < span[1]) products[i] += cosine * mix[j];
+                uint256 lifted = uint256(cosine + 2 ** 15);
+                if (j != i && lifted > nearness[i]) nearness[i] = lifted;
+            }
+        }
+    }
+
+    function centre(int256[] memory values, int256[] calldata weights, uint256 total)
+        external
+        pure
+        returns (int256[] memory, uint256 reach)
+    {
+        int256 sum = 0;
+        for (uint256 i = 0; i < values.length; ++i) {
+            sum += (values[i] >>= 14) * weights[i];
+        }
+        int256 mean = sum / int256(total) - (sum % int256(total) < 0 ? int256(1) : int256(0));
+        for (uint256 i = 0; i < values.length; ++i) {
+            values[i] -= mean;
+            uint256 size = uint256(values[i] < 0 ? -values[i] : values[i]);
+            if (size > reach) reach = size;
+        }
+        return (values, reach + 1);
+    }
+
+    function scale(int256[] calldata a, int256[] calldata b, uint256 factor)
+        external
+        pure
+        returns (int256[] memory out)
+    {
+        out = new int256[](a.length);
+        for (uint256 i = 0; i < a.length; ++i) {
+            out[i] = (a[i] * b[i] * int256(factor)) >> 32;
+        }
+    }
+
+    function positiveDot(int256[] calldata a, int256[] calldata b) external pure returns (uint256) {
+        int256 sum = 0;
+        for (uint256 i = 0; i < a.length; ++i) {
+            sum += a[i] * b[i];
+        }
+        return sum < 0 ? 0 : uint256(sum);
+    }
+
+    function pivot(uint256[] calldata nearness, int256[] calldata weights)
+        external
+        pure
+        returns (uint256 position, uint256 total)
+    {
+        for (uint256 i = 0; i < weights.length; ++i) {
+            total += uint256(weights[i]);
+            uint256 most = nearness[position] * uint256(weights[position]);
+            if (nearness[i] * uint256(weights[i]) > most) position = i;
         }
     }
 

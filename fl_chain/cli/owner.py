@@ -44,8 +44,16 @@ def deploy(
     from fl_chain.deployment import owner
 
     party = open_party(file, key, passphrase_file, rpc, max_fee)
+    _print_sizes(party)
     print(f"deployed {owner.deploy(party, artifacts or SHIPPED)}")
     print(f"next: give {file} to every party, start the edges, and run `fl-chain owner publish`")
+
+
+def _print_sizes(party: "Party") -> None:
+    from fl_chain.deployment.sizes import describe_sizes
+
+    for line in describe_sizes(party.file):
+        print(line)
 
 
 def _amend(
@@ -56,7 +64,10 @@ def _amend(
 ) -> None:
     from fl_chain.deployment import owner
 
+    before = party.file.enrolment, party.file.thresholds
     owner.amend(party, edit, assignments or [], go_on)
+    if before != (party.file.enrolment, party.file.thresholds):
+        _print_sizes(party)
     print(f"this holds from the next round on; give the new {party.file.path} to every party")
 
 
@@ -202,6 +213,7 @@ def upgrade(
     start_log()
     party = open_party(file, key, passphrase_file, rpc, max_fee)
     print(f"upgraded to {upgrade(party, assignments or [], artifacts or SHIPPED)}")
+    _print_sizes(party)
     print(f"next: give the new {file} to every party; rounds go on once they have it")
 
 

@@ -97,6 +97,9 @@ def keygen(
     ] = None,
     name: Annotated[str | None, typer.Option(help="By default, the file's.")] = None,
     auditor: Annotated[bool, typer.Option("--auditor", help="Print an auditor's card.")] = False,
+    size: Annotated[
+        int | None, typer.Option(min=1, help="A client's count of examples, which becomes public.")
+    ] = None,
     existing: Annotated[bool, typer.Option("--existing", help="Only print a key's card.")] = False,
     passphrase_file: PassphraseFile = None,
 ) -> None:
@@ -109,10 +112,12 @@ def keygen(
 
     if auditor and url:
         raise InputError("--url is for an edge, which sees sealed rounds without being an auditor")
+    if size and (auditor or url):
+        raise InputError("--size is for a client: edges and auditors have no data")
     name = name or key.stem
-    validated(members.Card, members.card_of(Identity(), name, url), "")
+    validated(members.Card, members.card_of(Identity(), name, url, size=size), "")
     identity = (keys.load_key if existing else keys.create_key)(key, passphrase_file)
-    print("\n" + tomlkit.dumps(members.card_of(identity, name, url, auditor)), end="")
+    print("\n" + tomlkit.dumps(members.card_of(identity, name, url, auditor, size)), end="")
 
 
 @app.command()

@@ -15,6 +15,7 @@ from fl_chain.config.settings import Settings
 from fl_chain.deployment.admission import check_first_model, check_version_1
 from fl_chain.deployment.consent import FileConsent
 from fl_chain.deployment.party import Party
+from fl_chain.deployment.sizes import weights_by_size
 from fl_chain.deployment.training import client_workload, owners_workload
 from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
@@ -259,13 +260,19 @@ class _Participant:
         if protected.private:
             remedy = "enrol as a new client, which spends a second budget on the same data"
             protected.private.account.check_covers(self._rounds_taken_part(), remedy)
-        usual = self._party.file.settings().privacy.epsilon
-        if (usual is None) != (protected.private is None) and settings.rule != "mean":
+        file = self._party.file
+        if (
+            protected.private
+            and file.settings().privacy.epsilon is None
+            and settings.rule != "mean"
+        ):
             logger.warning(
-                "this client and the federation's file differ in whether they set privacy.epsilon: "
-                "the rule %s flags a few such clients, and with many the model may diverge",
+                "this client sets privacy.epsilon, and the federation's file does not: unless more "
+                "than f clients add noise, the rule %s will flag it for the length of its updates",
                 settings.rule,
             )
+        if weight := weights_by_size(file).get(self._party.identity.address):
+            logger.info("by its registered size, this client has %s", weight)
         self._accountant, self._private = protected.accountant, protected.private
         self._settings: Settings = settings
         self._workload: Workload = workload
@@ -297,4 +304,5 @@ class _Participant:
             text = "its update was accepted; its weight is sealed"
         else:
             text = f"its update had {own.weight_fraction:.1%} of the weight"
+            text += "; the crowd floor capped it, to hide it among the others" * own.is_capped
         logger.info("round %d: %s", number, text)

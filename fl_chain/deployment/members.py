@@ -132,12 +132,12 @@ class Plan(Card):
 
 
 def card_of(
-    identity: Identity, name: str, url: str | None, auditor: bool = False
+    identity: Identity, name: str, url: str | None, auditor: bool = False, size: int | None = None
 ) -> dict[str, Any]:
     """A party's card: an edge's if it has a `url`, and otherwise a client's or an auditor's."""
-    entry = {"name": name, "account": to_checksum_address(identity.address)}
+    entry: dict[str, Any] = {"name": name, "account": to_checksum_address(identity.address)}
     if url is None:
-        return {"auditor" if auditor else "client": [entry]}
+        return {"auditor" if auditor else "client": [entry | ({"size": size} if size else {})]}
     entry |= {"sealing_key": identity.edge_keys.sealing_key.hex(), "url": url}
     if url.startswith("https"):
         entry["certificate"] = tls.fingerprint(identity).hex()

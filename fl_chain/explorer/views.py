@@ -83,7 +83,9 @@ def _cell(client: ClientOutcome, cohort: int, hidden: bool) -> Cell:
     if (fraction := client.weight_fraction) is None:
         return Cell("open", "no weight was fixed")
     shade = min(int(fraction * cohort / 1.5 * SHADES), SHADES - 1)  # darkest at 1.5 × an equal part
-    return Cell(f"w{shade}", f"weight {fraction:.2%}")
+    return Cell(
+        f"w{shade}", f"weight {fraction:.2%}" + ", capped by the crowd floor" * client.is_capped
+    )
 
 
 def suspects(rounds: list[Round]) -> Iterator[dict[str, Any]]:
@@ -186,6 +188,7 @@ def client_rows(past: Round) -> Iterator[dict[str, Any]]:
     cohort = past.brief.cohort
     for client in past.outcomes:
         norm = norms.get(client.seat)
+        capped = "capped by the crowd floor, to hide its update among the others" * client.is_capped
         yield {
             "id": client.id,
             "account": to_hex(client.account),
@@ -194,7 +197,7 @@ def client_rows(past: Round) -> Iterator[dict[str, Any]]:
             "score": _figure(client.score, ".2f", client.outcome == Outcome.FLAGGED),
             "cell": states[client.id],
             "event": events.get(client.seat),
-            "reason": reason(past, client.seat) if client.seat in events else "",
+            "reason": reason(past, client.seat) if client.seat in events else capped,
         }
 
 

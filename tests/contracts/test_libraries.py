@@ -3,8 +3,11 @@
 import math
 
 import brownie
+import numpy as np
 import pytest
 
+from fl_chain.chain.state import seats_in
+from fl_chain.protocol.cosines import Cosines
 from fl_chain.protocol.crowd_floor import crowd_floor
 from tests import plain
 from tests.contracts.table import builtin
@@ -95,6 +98,31 @@ def test_selection(both, rng, length):
             both("largest", sorted(values), count)
 
 
+@pytest.mark.parametrize("count", [3, 7, 8, 15])
+def test_the_arithmetic_on_cosines(both, rng, count):
+    directions = plain.unit_directions(rng, count, int(rng.choice([1, 2, 12])))
+    rows, weights = (
+        plain.measurements_of(directions).pack_rows(),
+        rng.integers(1, 4, count).tolist(),
+    )
+    for mix in (rng.integers(-(2**14), 2**14, count).tolist(), [2**14] * count, [-(2**14)] * count):
+        for span in ((0, count), (1, 2), (1, count)):
+            products, nearness = both("cosinesTimes", rows, mix, span)
+        both("centre", products, weights, sum(weights))
+        both("scale", products, mix, 2**20 + 1)
+        both("positiveDot", mix, weights)
+        both("pivot", nearness, weights)
+    assert both("copy", nearness) == nearness
+
+
+def test_a_hundred_cosines_at_their_extremes_stay_in_their_lanes(harness):
+    signs = np.resize([1, -1], 100)
+    measurements = plain.measurements_of(2**23 * signs[:, None])
+    for mix in ((2**14 * signs).tolist(), (-(2**14) * signs).tolist()):
+        products, _ = builtin(harness.cosinesTimes(measurements.pack_rows(), mix, (0, 100)))
+        assert products == Cosines.of(measurements).times(mix)
+
+
 def test_the_crowd_floor_equals_its_twin_and_a_search_for_the_greatest_cap(harness, rng):
     outcomes = set()
     for _ in range(80):
@@ -104,17 +132,19 @@ def test_the_crowd_floor_equals_its_twin_and_a_search_for_the_greatest_cap(harne
         least = rng.choice([-1, -1, -1, bits - 1])
         proportions = [int(2 ** rng.uniform(least, bits)) for _ in range(count)]
         met, capped, weights = harness.crowdFloor(proportions, hostile)
+        capped = list(seats_in(capped))
         expected = plain.floored(proportions, hostile)
         assert crowd_floor(proportions, hostile) == ((list(weights), capped) if met else None)
         assert (list(weights) if met else None) == expected
         assert not met or (plain.meets_floor(expected, hostile) and max(expected) <= 4096)
-        outcomes.add((met, capped))
+        outcomes.add((met, bool(capped)))
     assert outcomes == {(False, False), (True, False), (True, True)}
 
 
 def floor_of(harness, proportions, hostile):
-    """The contract's weights, and whether it capped them. They must be its twin's."""
+    """The contract's weights, and the positions that it capped. They must be its twin's."""
     met, capped, weights = builtin(harness.crowdFloor(proportions, hostile))
+    capped = list(seats_in(capped))
     assert met
     assert crowd_floor(proportions, hostile) == (weights, capped)
     assert plain.meets_floor(weights, hostile)

@@ -1,5 +1,6 @@
 """The differential test: every rule's contract against its Python twin."""
 
+from dataclasses import replace
 from math import isqrt
 
 import brownie
@@ -7,9 +8,12 @@ import numpy as np
 import pytest
 
 from examples.nearest_rule import nearest
+from fl_chain.lab.geometry import unit
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.rules import RULES, Rule
-from fl_chain.protocol.verdict import Cohort
+from fl_chain.protocol.verdict import Cohort, Notes, Verdict
 from tests import plain
+from tests.contracts.table import builtin
 
 # Add a rule of your own here.
 TESTED = RULES | {"nearest": Rule("Nearest", nearest)}
@@ -36,7 +40,10 @@ def random_cohort(rng, count, hostile, norm_bits):
 
 
 def judge(contract, cohort):
-    arguments, state = (cohort.hostile, cohort.norms, cohort.sizes, cohort.measurements.pack()), b""
+    arguments, state = (
+        (cohort.hostile, cohort.norms, cohort.sizes, cohort.measurements.pack_rows()),
+        b"",
+    )
     while True:
         state, (weights, step, flags) = contract.judge(arguments, state)
         if not bytes(state):
@@ -58,6 +65,50 @@ def test_a_rule_equals_its_twin(rng, name):
         assert sum(weight > 0 for weight in twin.weights) >= hostile + 3
 
 
+def judge_with_notes(contract, cohort):
+    measured = cohort.measurements
+    (weights, step, flags), (common, notes) = builtin(
+        contract.judgeWithNotes(
+            (cohort.hostile, cohort.norms, cohort.sizes, measured.pack_rows()),
+            (measured.headings, *measured.momentum),
+            (cohort.notes.common, cohort.notes.clients),
+        )
+    )
+    return Verdict(weights, step, dict(map(tuple, flags)), Notes(common, notes))
+
+
+@pytest.mark.parametrize("norm_bits", NORM_BITS)
+def test_spectral_equals_its_twin_over_rounds_with_absences(rng, norm_bits):
+    contract = deploy("Spectral")
+    for hostile in (0, 1, 3, 6):
+        enrolled = max(3 * hostile + 2, 5)
+        # The clock runs over in these rounds.
+        memory = Memory(common=2**15 - 4)
+        for _ in range(7):
+            ids = sorted(rng.permutation(enrolled)[rng.integers(2) :].tolist())
+            directions, cohort = random_cohort(rng, len(ids), hostile, norm_bits)
+            last = plain.unit_directions(rng, 1, directions.shape[1])[0]
+            momentum = int(rng.choice([0, 2**30 + 2**13, 2**40 - 2**16 + 2**14 - 1]))
+            measurements = plain.measurements_of(directions, last, momentum)
+            cohort = replace(cohort, measurements=measurements, notes=memory.notes_on(ids))
+            verdict = RULES["spectral"].twin(cohort)
+            assert judge_with_notes(contract, cohort) == verdict
+            assert verdict.step <= sorted(cohort.norms)[-hostile - 1]
+            memory = memory.after(ids, verdict.notes)
+
+
+@pytest.mark.parametrize("groups", [[15, 5], [5, 5, 5, 5], [9, 4, 4, 3]])
+def test_spectral_equals_its_twin_on_blocs_and_on_groups(rng, groups):
+    vectors = (
+        np.repeat(np.eye(len(groups), 40), groups, axis=0) + rng.normal(0, 0.01, (20, 40)) + 0.3
+    )
+    directions = np.rint(plain.UNIT * unit(vectors)).astype(np.int64)
+    cohort = Cohort(
+        6, [10**18] * 20, [1] * 20, plain.measurements_of(directions), Notes(0, [0] * 20)
+    )
+    assert judge_with_notes(deploy("Spectral"), cohort) == RULES["spectral"].twin(cohort)
+
+
 def test_multi_krum_equals_plain_solidity_and_plain_integers(rng):
     contract, reference = deploy("MultiKrum"), deploy("Plain")
     for norm_bits in NORM_BITS:
@@ -65,5 +116,5 @@ def test_multi_krum_equals_plain_solidity_and_plain_integers(rng):
         _, _, flags = judge(contract, cohort)
         assert sorted(flags) == plain.krum_outliers(directions, cohort.norms, 3)
         for position, score in flags.items():
-            exact = reference.krumScore(cohort.measurements.pack(), cohort.norms, position, 3)
+            exact = reference.krumScore(cohort.measurements.pack_rows(), cohort.norms, position, 3)
             assert score == isqrt(exact // 6) // plain.UNIT

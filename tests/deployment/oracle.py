@@ -10,6 +10,7 @@ from fl_chain.deployment.training import client_workload
 from fl_chain.lab import twin
 from fl_chain.lab.defence import Context
 from fl_chain.learning.sites import local_update
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.server_step import Trajectory
@@ -37,6 +38,7 @@ def _wrongs(cluster, liars):
     names = {identity.address: name for name, identity in cluster.identities.items()}
     model = Model(cluster.path.with_suffix(".first.safetensors").read_bytes())
     sites, commits, trajectory = {}, 0, Trajectory(model, file.server_step)
+    memory, last = Memory(), 1
     for number in range(1, contract.status().round + 1):
         past = contract.past(number)
         log, seating = contract.log(past), past.seating
@@ -58,9 +60,15 @@ def _wrongs(cluster, liars):
                     0
                 ]
             updates.append(local_update(sites[name], model, file.settings().seed, id_, commits))
-        context = Context(seating.thresholds.hostile)
+        ids, sizes = zip(*((seating.ids[s], seating.sizes[s]) for s in past.cohort), strict=True)
+        if any(contract.log(contract.past(n), "MemoryReset").events for n in range(last, number)):
+            memory = Memory()
+        notes, last = memory.notes_on(ids), number
+        context = Context(
+            seating.thresholds.hostile, sizes=sizes, notes=notes, course=trajectory.course
+        )
         aggregate = twin.aggregate(RULES["spectral"], np.array(updates), context)
-        trajectory = trajectory.after(aggregate.update)
+        trajectory, memory = trajectory.after(aggregate.update), memory.after(ids, aggregate.notes)
         model, commits = trajectory.model, trajectory.commits
         if model.hash != log.args("ModelCommitted")[0]["modelHash"]:
             yield f"round {number} committed another model than its cohort's updates give"

@@ -33,14 +33,59 @@ def test_equal_updates_give_that_update(rng):
     assert (result.flagged, result.update) == ([], pytest.approx(update, abs=1e-5))
 
 
-@pytest.mark.parametrize("factor", [-1, 5, 1e-3])
+@pytest.mark.parametrize("factor", [-1, 5])
 @pytest.mark.parametrize("count", [1, 6])
-def test_flipped_and_rescaled_updates_are_flagged_and_get_no_weight(rng, factor, count):
+def test_flipped_and_long_updates_are_flagged_and_get_no_weight(rng, factor, count):
     updates = crowd(rng)
     updates[:count] *= factor
     result = judge(updates)
     assert result.flagged[:count] == list(range(count))
     assert not result.weight_fractions[:count].any()
+
+
+def test_a_short_update_is_no_outlier_and_is_never_lengthened(rng):
+    updates = crowd(rng)
+    updates[:10] *= 1e-3
+    result = judge(updates)
+    assert result.flagged == []
+    assert result.update == pytest.approx(updates.mean(axis=0), abs=0.05)
+
+
+def test_sizes_weigh_but_none_counts_for_more_than_the_seventh_largest(rng):
+    updates, sizes = crowd(rng), [2**32 - 1] * 6 + [200] * 7 + [100] * 7
+    fractions = DEFENCES["spectral"](updates, Context(6, sizes=sizes)).weight_fractions
+    assert fractions == pytest.approx(np.minimum(sizes, 200) / 3300, rel=0.1)
+
+
+def test_a_long_update_is_no_outlier_where_its_size_explains_it(rng):
+    updates, sizes = crowd(rng), [500] + [100] * 19
+    updates[0] *= 5
+    assert DEFENCES["spectral"](updates, Context(6, sizes=sizes)).flagged == []
+
+
+@pytest.mark.parametrize("rule", ["spectral", "multi-krum"])
+@pytest.mark.parametrize("honest", range(7, 15))
+def test_no_declared_norm_becomes_the_step(rng, rule, honest):
+    """However few honest clients there are, and though the attackers look the most typical."""
+    updates = crowd(rng, honest + 6)
+    updates[:6] = updates[6:].mean(axis=0) * 1e6 + crowd(rng, 6)
+    step = np.linalg.norm(DEFENCES[rule](updates, Context(6)).update)
+    assert step <= 2 * np.linalg.norm(updates[6:], axis=1).max()
+
+
+def test_a_bloc_with_a_purpose_of_its_own_is_flagged_and_one_such_client_is_not(rng):
+    updates, purpose = 3 * rng.standard_normal(2000) + crowd(rng), 2 * rng.standard_normal(2000)
+    updates[0] += purpose
+    alone = judge(updates)
+    assert (alone.flagged, alone.weight_fractions[0]) == ([], pytest.approx(0.05, rel=0.05))
+    updates[1:6] += purpose
+    assert judge(updates).flagged == list(range(6))
+
+
+@pytest.mark.parametrize("groups", [2, 4, 5])
+def test_one_group_among_several_is_no_bloc(rng, groups):
+    updates = np.repeat(3 * rng.standard_normal((groups, 2000)), 20 // groups, axis=0) + crowd(rng)
+    assert judge(updates).flagged == []
 
 
 def skewed(rng):

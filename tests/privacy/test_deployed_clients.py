@@ -56,8 +56,6 @@ def test_a_round_after_an_abort_is_trained_anew_and_paid_for_until_the_budget_is
         assert "error: its privacy budget is spent: 4 rounds" in cluster.logs["client0"][-1]
         account = json.loads((cluster.state("client0") / "privacy.json").read_text())
         assert account["rounds"] == 4
-        warned = [name for name, lines in cluster.logs.items() if "may diverge" in "".join(lines)]
-        assert sorted(warned) == ["client1", "client2"]
 
         for name in ("client1", "client2"):
             cluster.await_log(name, "round 5: uploaded")

@@ -83,7 +83,7 @@ class LyingEdge(Edge):
                 answer = bytes(answer[:])
                 return answer[:-8] + bytes([answer[-8] ^ 1]) + answer[-7:]
             if isinstance(request, requests.GetMemory):
-                wrong = codec.dumps(Memory(b"\x66" * 32, {0: b"\x66"}))
+                wrong = codec.dumps(Memory(b"\x66" * 32, {0: 0x66}))
                 return seal(wrong, request.reply_key, memories._purpose(request.commitment))
             if isinstance(request, requests.GetViewingKey):
                 key = self.state.viewing_keys.find(request.round, request.seal).key

@@ -16,15 +16,15 @@ from fl_chain.protocol.encoding import ONE
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.memory import NO_MEMORY
 from fl_chain.protocol.rules import RULES
-from fl_chain.protocol.verdict import Verdict
+from fl_chain.protocol.verdict import Notes, Verdict
 from tests.promises.driving import restart, settle, step_to
 from tests.promises.hostile import DeadEdge, LyingEdge, turn
 
 
 def counting(cohort):
     """Remembers how often it has judged each client, and steps by the most."""
-    counts = {id_: cohort.memory.get(id_, b"") + b"." for id_ in cohort.ids}
-    return Verdict([1] * len(counts), ONE * max(map(len, counts.values())), {}, counts)
+    counts = [count + 1 for count in cohort.notes.clients]
+    return Verdict([1] * len(counts), ONE * max(counts), {}, Notes(0, counts))
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +80,7 @@ def test_it_goes_by_id_and_only_a_committed_model_advances_it(rng):
                 for edge in federation.edges:
                     turn(edge, Edge)
             result = federation.aggregate(updates)
-            counts |= {id_: counts.get(id_, b"") + b"." for id_ in result.invited}
+            counts |= {id_: counts.get(id_, 0) + 1 for id_ in result.invited}
             assert result.log.verdict.next_memory.by_client == counts
             assert (
                 result.log.verdict.next_memory.commitment == sealed_status(federation).memory_hash
