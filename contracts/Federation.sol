@@ -2,7 +2,6 @@
 pragma solidity ^0.8.24;
 
 import {IFederation} from "./IFederation.sol";
-import {IRemembering, Notes} from "./IRemembering.sol";
 import {IRule} from "./IRule.sol";
 import {Roster} from "./Roster.sol";
 import {Rounds} from "./Rounds.sol";
@@ -10,40 +9,24 @@ import {Lineup, Weigher, Weighing} from "./Weigher.sol";
 import {Bitmap} from "./libraries/Bitmap.sol";
 import {Measurements} from "./libraries/Measurements.sol";
 import {RawBytes} from "./libraries/RawBytes.sol";
-import {Seats} from "./libraries/Seats.sol";
 
 /// @notice A federation whose distances are public, and whose rule runs on the chain.
 /// @dev `Rounds` has every other step. The verdict's arithmetic is in `Weigher`, which this
-/// contract creates and only ever static-calls.
+/// contract creates, and which keeps the rule's notes.
 contract Federation is IFederation, Rounds {
     using Bitmap for uint256;
     using Bitmap for uint128;
     using RawBytes for address;
-    using Seats for address;
-
-    uint256 private constant COMMON_USED = 1 << 255;
-    uint64 private constant NOTE_USED = 1 << 63;
 
     address public immutable WEIGHER;
     IRule private immutable RULE;
-    bool private immutable REMEMBERS;
 
     /// @dev The hash of the state that the rule paused with, or zero.
     mapping(uint256 round => bytes32) private _ruleStates;
-    /// @dev The rule's `Notes`. Four clients' share a slot, by id. Each has its top bit set, from
-    /// deployment on for a first round's, as overwriting a slot costs less than filling one.
-    uint256 private _common = COMMON_USED;
-    uint64[2 ** 16] private _notes;
 
     constructor(Roster roster) Rounds(roster, false) {
         (,,, RULE) = roster.charter();
-        WEIGHER = address(new Weigher());
-        (bool answered, bytes memory answer) =
-            address(RULE).staticcall(abi.encodeCall(IRemembering.remembers, ()));
-        REMEMBERS = answered && keccak256(answer) == keccak256(abi.encode(true));
-        for (uint256 id = 0; REMEMBERS && id < _clientCount; id += 4) {
-            _notes[id] = NOTE_USED;
-        }
+        WEIGHER = address(new Weigher(address(RULE), _clientCount));
     }
 
     function filter(
@@ -74,13 +57,6 @@ contract Federation is IFederation, Rounds {
         return (VERSION, false);
     }
 
-    function notesOf(uint256[] memory ids) public view returns (Notes memory notes) {
-        notes = Notes(_common % COMMON_USED, new uint256[](ids.length));
-        for (uint256 i = 0; i < ids.length; ++i) {
-            notes.clients[i] = _notes[ids[i]] & ~NOTE_USED;
-        }
-    }
-
     /// @dev Rejects the clients whose proof or length is wrong, and says who is left.
     /// @param announce Whether to log and count the rejections. A resumed filter has done so.
     function _screen(uint256 cohort, bytes calldata measurements, bool announce)
@@ -89,7 +65,6 @@ contract Federation is IFederation, Rounds {
     {
         (lineup.seats, lineup.clients, lineup.edges) = (_seats, _clientCount, _edgeCount);
         (lineup.hostile, lineup.cohort, lineup.accepted) = (_hostile, cohort, cohort);
-        lineup.remembers = REMEMBERS;
         uint256[] memory seats = cohort.members();
         for (uint256 position = 0; position < seats.length; ++position) {
             string memory fault = Measurements.fault(measurements, position);
@@ -114,6 +89,7 @@ contract Federation is IFederation, Rounds {
         uint256 capped = weighing.capped;
         emit WeightsFixed(number, hash, weighing.weights, weighing.step, capped != 0);
         if (capped != 0) emit WeightsCapped(number, capped.members());
+        if (weighing.notes.length != 0) emit NotesWritten(number, weighing.notes);
     }
 
     /// @dev Gives the declared norms, by seat. Reverts unless these are the round's records.
@@ -128,32 +104,15 @@ contract Federation is IFederation, Rounds {
         _match(chained, _records);
     }
 
-    /// @dev Calls the rule, applies the crowd floor, and keeps the rule's notes. A rule's revert is
-    /// passed on as it is.
+    /// @dev Calls the rule, and applies the crowd floor. A rule's revert is passed on as it is.
     function _weigh(
         Lineup memory lineup,
         uint256[] memory norms,
         bytes calldata measurements,
         bytes calldata state
-    ) private returns (Weighing memory weighing) {
-        uint256[] memory ids = (REMEMBERS ? lineup.accepted : 0).members();
-        for (uint256 i = 0; i < ids.length; ++i) {
-            ids[i] = Seats.idIn(lineup.seats.clientWord(lineup.edges, ids[i]));
-        }
-        bytes memory judge = WEIGHER.read(
-            abi.encodeCall(Weigher.encodeJudge, (lineup, norms, measurements, state, notesOf(ids)))
-        );
-        weighing = Weigher(WEIGHER).weigh(lineup, address(RULE).read(judge));
-        if (!REMEMBERS || !weighing.floorMet) return weighing;
-
-        Notes memory notes = weighing.notes;
-        if (notes.common >= COMMON_USED) revert BadVerdict();
-        _common = notes.common | COMMON_USED;
-        for (uint256 i = 0; i < ids.length; ++i) {
-            uint256 note = notes.clients[i];
-            if (note >= NOTE_USED) revert BadVerdict();
-            _notes[ids[i]] = uint64(note) | NOTE_USED;
-        }
-        emit NotesWritten(_number, notes.common, notes.clients);
+    ) private returns (Weighing memory) {
+        bytes memory judge =
+            WEIGHER.read(abi.encodeCall(Weigher.encodeJudge, (lineup, norms, measurements, state)));
+        return Weigher(WEIGHER).weigh(lineup, address(RULE).read(judge));
     }
 }

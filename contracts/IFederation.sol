@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: MIT
 pragma solidity ^0.8.24;
 
-import {Notes} from "./IRemembering.sol";
 import {IRounds} from "./IRounds.sol";
 
 /// @notice A public federation: `IRounds`, with the verdict worked out on the chain.
@@ -24,8 +23,9 @@ interface IFederation is IRounds {
     /// @notice Comes with a `WeightsFixed` that is `capped`.
     /// @param clients The seats whose weights the crowd floor lowered.
     event WeightsCapped(uint256 indexed round, uint256[] clients);
-    /// @notice What an `IRemembering` rule has written, with a note for each accepted client.
-    event NotesWritten(uint256 indexed round, uint256 common, uint256[] clients);
+    /// @notice What an `IRemembering` rule has written.
+    /// @param notes `Notes.common`, and then a word for each accepted client.
+    event NotesWritten(uint256 indexed round, bytes notes);
 
     error BadVerdict();
 
@@ -41,9 +41,6 @@ interface IFederation is IRounds {
         bytes calldata measurements,
         bytes calldata state
     ) external;
-
-    /// @notice What the rule remembers, of the federation and of the clients with these ids.
-    function notesOf(uint256[] memory ids) external view returns (Notes memory);
 
     /// @notice The `Weigher` that this contract created.
     // solhint-disable-next-line func-name-mixedcase

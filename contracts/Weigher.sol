@@ -4,6 +4,7 @@ pragma solidity ^0.8.24;
 import {IFederation} from "./IFederation.sol";
 import {Course, IRemembering, Notes} from "./IRemembering.sol";
 import {Cohort, IRule, Verdict} from "./IRule.sol";
+import {NoteKeeper} from "./NoteKeeper.sol";
 import {Bitmap} from "./libraries/Bitmap.sol";
 import {CrowdFloor} from "./libraries/CrowdFloor.sol";
 import {Measurements} from "./libraries/Measurements.sol";
@@ -15,7 +16,6 @@ import {Seats} from "./libraries/Seats.sol";
 /// @param hostile How many of the round's clients may be hostile (f).
 /// @param cohort The cohort's seats, as a bitmap.
 /// @param accepted The same, without the rejected clients.
-/// @param remembers Whether the rule is an `IRemembering`.
 struct Lineup {
     address seats;
     uint256 clients;
@@ -23,7 +23,6 @@ struct Lineup {
     uint256 hostile;
     uint256 cohort;
     uint256 accepted;
-    bool remembers;
 }
 
 /// @notice A rule's answer, by seat and under the crowd floor.
@@ -31,7 +30,7 @@ struct Lineup {
 /// @param flagged The seats of the flagged clients, in the rule's order, as are their `scores`.
 /// @param weights One for each seat. Unusable unless `floorMet`.
 /// @param capped The seats whose weights the crowd floor lowered, as a bitmap.
-/// @param notes Empty unless the rule remembers.
+/// @param notes As `NotesWritten` has them; empty unless they were kept.
 struct Weighing {
     bytes nextState;
     uint256[] flagged;
@@ -40,19 +39,23 @@ struct Weighing {
     uint256 step;
     bool floorMet;
     uint256 capped;
-    Notes notes;
+    bytes notes;
 }
 
 /// @notice Prepares a rule's input, and turns its verdict into a round's weights. A rule knows only
 /// the accepted clients, by position; a round knows all its clients, by seat.
-/// @dev `Federation` creates it, and keeps this arithmetic here to stay within EIP-170. It has no
-/// storage and trusts its arguments, so anyone may call it and no call can affect a round.
+/// @dev `Federation` creates it, and keeps this arithmetic here to stay within EIP-170. It trusts
+/// its arguments, but keeps notes only for the federation, so no other call can affect a round.
 ///
 /// The rule must see the federation as its caller, so the federation carries the call and the
 /// answer. Both travel as raw bytes, which spares it the code to encode and decode them.
-contract Weigher {
+contract Weigher is NoteKeeper {
     using Bitmap for uint256;
     using Seats for address;
+
+    address private immutable FEDERATION = msg.sender;
+
+    constructor(address rule, uint256 clients) NoteKeeper(rule, clients) {}
 
     /// @notice Returns, as raw bytes, the calldata that asks the rule about the accepted clients.
     /// @param norms The declared norms, by seat.
@@ -61,35 +64,44 @@ contract Weigher {
         Lineup calldata lineup,
         uint256[] calldata norms,
         bytes calldata measurements,
-        bytes calldata state,
-        Notes calldata notes
+        bytes calldata state
     ) external view {
         (Cohort memory cohort, uint256[] memory positions) = _cohort(lineup, norms);
         uint256 measured = lineup.cohort.count();
         cohort.measurements =
             Measurements.keep(measurements[:Measurements.size(measured)], positions);
-        if (!lineup.remembers) RawBytes.reply(abi.encodeCall(IRule.judge, (cohort, state)));
+        if (!REMEMBERS) RawBytes.reply(abi.encodeCall(IRule.judge, (cohort, state)));
         Course memory course = _course(measurements, measured, positions);
+        Notes memory notes = notesOf(_ids(lineup));
         RawBytes.reply(abi.encodeCall(IRemembering.judgeWithNotes, (cohort, course, notes)));
     }
 
-    /// @notice Reads what the rule returned, and applies the crowd floor. Reverts if the
-    /// verdict breaks `IRule`'s limits.
+    /// @notice Reads what the rule returned, applies the crowd floor, and keeps any notes. Reverts
+    /// if the verdict breaks `IRule`'s limits.
     function weigh(Lineup calldata lineup, bytes calldata answer)
         external
-        pure
         returns (Weighing memory weighing)
     {
         Verdict memory verdict;
-        uint256[] memory seats = lineup.accepted.members();
-        if (lineup.remembers) {
-            (verdict, weighing.notes) = abi.decode(answer, (Verdict, Notes));
-            if (weighing.notes.clients.length != seats.length) revert IFederation.BadVerdict();
-        } else {
+        if (!REMEMBERS) {
             (weighing.nextState, verdict) = abi.decode(answer, (bytes, Verdict));
-            if (weighing.nextState.length != 0) return weighing;
+            if (weighing.nextState.length == 0) _bySeat(lineup, verdict, weighing);
+            return weighing;
         }
+        Notes memory notes;
+        (verdict, notes) = abi.decode(answer, (Verdict, Notes));
+        _bySeat(lineup, verdict, weighing);
+        if (weighing.floorMet && msg.sender == FEDERATION) {
+            _keep(_ids(lineup), notes);
+            weighing.notes = abi.encodePacked(notes.common, notes.clients);
+        }
+    }
 
+    function _bySeat(Lineup calldata lineup, Verdict memory verdict, Weighing memory weighing)
+        private
+        pure
+    {
+        uint256[] memory seats = lineup.accepted.members();
         if (verdict.weights.length != seats.length || verdict.step >> 96 != 0) {
             revert IFederation.BadVerdict();
         }
@@ -107,6 +119,15 @@ contract Weigher {
         }
         (weighing.floorMet, weighing.capped) = CrowdFloor.enforce(weights, lineup.hostile);
         (weighing.weights, weighing.step) = (weights, verdict.step);
+    }
+
+    /// @dev The accepted clients' ids.
+    function _ids(Lineup calldata lineup) private view returns (uint256[] memory ids) {
+        (address seats, uint256 edges) = (lineup.seats, lineup.edges);
+        ids = lineup.accepted.members();
+        for (uint256 i = 0; i < ids.length; ++i) {
+            ids[i] = Seats.idIn(seats.clientWord(edges, ids[i]));
+        }
     }
 
     function _course(bytes calldata measurements, uint256 measured, uint256[] memory positions)

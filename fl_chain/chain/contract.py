@@ -20,10 +20,9 @@ from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.messages import Upload
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import SEALED, VERSION_1, Address, ClientId, Kind, Seat, Seating
+from fl_chain.protocol.parameters import SEALED, VERSION_1, Address, Kind, Seat, Seating
 from fl_chain.protocol.reconstruction import Agreement
 from fl_chain.protocol.sealing import Record, bitmap
-from fl_chain.protocol.verdict import Notes
 from fl_chain.protocol.weighing import Judge
 
 _STATUS_TRIES = 5
@@ -163,13 +162,6 @@ class FederationContract(Deployed):
     def sealed_status(self, status: Status) -> SealedStatus:
         """The rest of a sealed federation's state, at the block of `status`."""
         return SealedStatus.decode(self._call("sealedStatus", block=status.block))
-
-    def notes_on(self, clients: Sequence[ClientId]) -> Notes:
-        """What a public federation's rule remembers of these clients now."""
-        if self.kind.version == 1:
-            return Notes()
-        found = self._call("notesOf", clients)
-        return Notes(found["common"], list(found["clients"]))
 
     def past(self, number: int) -> Status:
         """The present status, but with the round, its phase and its seating those of `number`."""

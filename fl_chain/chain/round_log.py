@@ -10,6 +10,8 @@ from fl_chain.chain.abi import Event
 from fl_chain.protocol.ballot import SealedVerdict
 from fl_chain.protocol.encoding import ONE, Floats
 from fl_chain.protocol.measurements import Measurements
+from fl_chain.protocol.memory import Memory
+from fl_chain.protocol.messages import cut
 from fl_chain.protocol.parameters import Seat, Seating
 from fl_chain.protocol.sealing import Record
 from fl_chain.protocol.verdict import Notes
@@ -127,12 +129,13 @@ class RoundLog:
             return Weights(integers, args["step"], tuple(capped))
         return None
 
-    @property
-    def notes(self) -> Notes | None:
-        """What a public round's rule wrote on the accepted clients, if it remembers."""
-        return next(
-            (Notes(a["common"], list(a["clients"])) for a in self.args("NotesWritten")), None
-        )
+    def memory_after(self, seating: Seating, before: Memory) -> Memory:
+        """What a public federation's rule remembers once this round has written any notes."""
+        if not (written := self._last("NotesWritten", "notes", b"")):
+            return before
+        common, *notes = map(int.from_bytes, cut(written, 32))
+        accepted = [seating.id_of(seat) for seat in self.cohort if seat not in self.rejected]
+        return before.after(accepted, Notes(common, notes))
 
     @property
     def weights_hash(self) -> bytes | None:

@@ -136,10 +136,11 @@ class ServerSettings(Section):
 
     momentum: Number = Field(default=0.5, ge=0, lt=1)
     rate: Number = Field(default=1, gt=0)
+    forget_step: Count | None = Field(default=None, ge=1)
 
     @property
     def step(self) -> ServerStep:
-        return ServerStep(float(self.momentum), float(self.rate))
+        return ServerStep(float(self.momentum), float(self.rate), self.forget_step)
 
     def continuing(self, momentum: float = 0) -> Self:
         """These settings for work that has begun, and has this `momentum` unless they set one.

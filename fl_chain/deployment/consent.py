@@ -31,7 +31,8 @@ _COMMITS_OF_GRACE = 2
 class _Approval:
     """The last round that a party approved. `terms` names all that was checked of it, and
     `enrolment` its clients. `enrolled_at` is the count of commits when those last were the file's.
-    `model` is the hash of the model that it trained on, and `step` is how it moves that.
+    `model` is the hash of the model that it trained on, after so many `commits`, and `step` is how
+    it moves that.
     """
 
     terms: bytes
@@ -41,6 +42,7 @@ class _Approval:
     edges: tuple[Address, ...]
     model: bytes
     step: ServerStep = PLAIN
+    commits: int = 0
 
 
 class FileConsent:
@@ -86,7 +88,14 @@ class FileConsent:
         edges = tuple(edge.account for edge in status.seating.edges)
         auditors = tuple(file.auditors)
         approval = _Approval(
-            terms, enrolment, enrolled_at, auditors, edges, status.model_hash, file.server_step
+            terms,
+            enrolment,
+            enrolled_at,
+            auditors,
+            edges,
+            status.model_hash,
+            file.server_step,
+            status.commits,
         )
         write_durably(self._path, codec.dumps(approval))
         self._last = approval
@@ -105,7 +114,10 @@ class FileConsent:
         this same check of the model before, so the last commit is the only one to look at.
         """
         file = self._party.file
-        if status.model_hash in (self._last.model, file.plan.trusted_model):
+        # Those edges could also commit the same model again, with a last step and a memory of
+        # their choice.
+        is_known = (status.model_hash, status.commits) == (self._last.model, self._last.commits)
+        if is_known or status.model_hash == file.plan.trusted_model:
             return
         if (seating := self._party.contract.committers(status)) is None:
             return

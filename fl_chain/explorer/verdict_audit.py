@@ -74,13 +74,7 @@ def memories(rounds: Iterable[Round]) -> Iterator[tuple[Round, Memory]]:
     for past in rounds:
         yield past, memory
         with suppress(InputError, ValueError, LookupError):  # the round's own audit reports it
-            memory = _memory_after(past, memory)
-
-
-def _memory_after(past: Round, memory: Memory) -> Memory:
-    log = past.brief
-    accepted = (past.seating.id_of(seat) for seat in log.cohort if seat not in log.rejected)
-    return memory.after(accepted, log.notes)
+            memory = past.brief.memory_after(past.seating, memory)
 
 
 def verdict_mismatches(past: Round, name: str, rule: Judge, memory: Memory) -> Iterator[str]:
@@ -106,7 +100,7 @@ def _public(past: Round, name: str, rule: Judge, memory: Memory) -> Generator[st
         ours = replace(ours, capped=ours.capped and (theirs.capped or ours.capped))
     if ours != theirs:
         yield f"the weights or the step on the chain are not {name}'s"
-    if expected.weights and expected.memory != _memory_after(past, memory):
+    if expected.weights and expected.memory != log.memory_after(seating, memory):
         yield f"the notes on the chain are not {name}'s"
     return expected
 

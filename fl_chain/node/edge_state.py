@@ -177,8 +177,9 @@ class EdgeState:
 
     def _needs_previous(self, status: Status) -> bool:
         """Whether the last step is measured along, or carried on."""
-        has_momentum = self._consent.server_step(status).needs_previous(status.commits)
-        return status.seating.kind.has_course or has_momentum
+        step = self._consent.server_step(status)
+        is_measured = status.seating.kind.has_course and status.commits != step.forget_step
+        return is_measured or step.needs_previous(status.commits)
 
     def _previous_hash(self, status: Status) -> bytes | None:
         """Asks the chain once for each committed model."""

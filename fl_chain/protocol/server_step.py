@@ -27,10 +27,11 @@ class ServerStep:
 
     momentum: float = 0.0
     rate: float = 1.0
+    forget_step: int | None = None
 
     def needs_previous(self, commits: int) -> bool:
         """Whether the step after this many commits carries on the last one."""
-        return self.momentum > 0 and commits > 1
+        return self.momentum > 0 and commits > 1 and commits != self.forget_step
 
 
 PLAIN = ServerStep()
@@ -68,7 +69,7 @@ class Trajectory:
 
     @cached_property
     def course(self) -> Course:
-        if self.previous is None:
+        if self.previous is None or self.commits == self.step.forget_step:
             return Course()
         most, direction = self._most, None
         slope = min(int(most / (1 - self.step.momentum) * 2**14), 2**24 - 1)

@@ -104,16 +104,14 @@ def _trim(clients: list[_Client], cosines: Cosines, hostile: int) -> list[int]:
 
 
 def _far_out(clients: list[_Client], cosines: Cosines, hostile: int) -> tuple[dict[int, int], int]:
-    """Scores those who lie far out along the axis on which all vary most, and gives that variance;
-    or nothing, unless at least three and f / 2 are also half as far out as the farthest."""
+    """Scores those who lie far out along the axis on which all vary most, and over half as far as
+    the farthest. Also gives that variance; or nothing, unless they are at least three and f / 2."""
     along, variance = cosines.top_axis([FULL] * len(clients))
     middle = _median(along)
     gaps = [abs(place - middle) * c.steadiness for place, c in zip(along, clients, strict=True)]
-    limit = _BLOC_DISTANCE * (_crowd(gaps, hostile)[0] + FULL)
+    limit = max(_BLOC_DISTANCE * (_crowd(gaps, hostile)[0] + FULL), max(gaps) // 2)
     bloc = {i: ONE * gap // limit for i, gap in enumerate(gaps) if gap > limit}
-    far = max(limit, max(gaps) // 2)
-    members = sum(gap > far for gap in gaps)
-    return (bloc, variance) if members >= max(3, hostile // 2) and variance else ({}, 0)
+    return (bloc, variance) if len(bloc) >= max(3, hostile // 2) and variance else ({}, 0)
 
 
 def _trust(clients: list[_Client], bloc: Mapping[int, int]) -> list[int]:
@@ -154,8 +152,8 @@ def _weigh_dissent(
 
 
 def _count_strikes(clients: list[_Client]) -> None:
-    """Gives strikes for a flagrant round and for a loss that curves the wrong way, takes one off,
-    and raises the scores of those who have too many."""
+    """Gives strikes for a flagrant round and for a loss that curves the wrong way. Takes some off
+    for the right way, and one in any case. Raises the scores of those who have too many."""
     curvatures = {}
     for i, client in enumerate(clients):
         if client.note.is_fresh:
@@ -164,8 +162,9 @@ def _count_strikes(clients: list[_Client]) -> None:
     usual = _median(list(curvatures.values())) if curvatures else LIFT
     unit = FULL * (abs(usual - LIFT) + FULL // 100)
     for i, client in enumerate(clients):
-        wrong = max(min(usual, LIFT) - curvatures.get(i, LIFT), 0)
-        earned = min(12 * wrong * client.steadiness // unit, _ODD_ROUND)
+        wrong = min(usual, LIFT) - curvatures.get(i, min(usual, LIFT))
+        earned = min(12 * abs(wrong) * client.steadiness // unit, _ODD_ROUND)
+        earned = earned if wrong > 0 else -earned  # so that noise alone keeps nobody out
         earned, note = _ODD_ROUND if client.score > ONE else earned, client.note
         note.strikes = min(max(note.strikes + earned - 1, 0), _MOST_STRIKES)
         client.score = max(client.score, ONE * note.strikes // _ALLOWED_STRIKES)

@@ -181,9 +181,16 @@ class LocalFederation:
             roster.amend(self.owner, replace(membership, clients=clients))
 
     def notes_on(self, clients: Sequence[ClientId]) -> Notes:
-        """What the rule remembers of these clients: by the contract, or else by the edges."""
+        """What the rule remembers of these clients: by the contract's events, or by the edges."""
         if not self.contract.kind.sealed:
-            return self.contract.notes_on(clients)
+            read, memory = self._remembered
+            for number in range(read + 1, self.contract.status().round + 1):
+                past = self.contract.past(number)
+                log = self.contract.log(past, "RoundSealed", "ClientRejected", "NotesWritten")
+                memory = log.memory_after(past.seating, memory)
+                if not past.phase.running:
+                    self._remembered = number, memory
+            return memory.notes_on(clients)
         commitment = self.contract.sealed_status(self.contract.status()).memory_hash
         held = (edge.state.memories.find(commitment) for edge in self.edges)
         return next(filter(None, held), Memory()).notes_on(clients)
@@ -294,7 +301,7 @@ class LocalFederation:
                 self._secrets.restore(edge.state)
         self.clients = [Client(key, self.contract, self._link(key)) for key in clients]
         self._turns = deque(range(len(edges)))
-        self._dimension = 0
+        self._dimension, self._remembered = 0, (0, Memory())
         self._trace = RoundTrace(len(self.node.sent))
 
     def _link(self, party: Identity) -> MemoryTransport:

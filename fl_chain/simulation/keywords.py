@@ -40,6 +40,7 @@ class TrainKeywords(TypedDict, total=False):
 class ServerKeywords(TypedDict, total=False):
     momentum: float
     rate: float
+    forget_step: int | None
 
 
 class FlowerKeywords(TypedDict, total=False):

@@ -176,7 +176,7 @@ def test_one_large_weight_cannot_hide_among_many_small_ones(harness):
 
 def test_equal_weights_pass_the_crowd_floor_at_every_count(harness):
     for count in range(3, 101):
-        assert floor_of(harness, [count] * count, count - 3) == ([4096] * count, False)
+        assert floor_of(harness, [count] * count, count - 3) == ([4096] * count, [])
 
 
 @pytest.mark.parametrize("length", [8, 32, 40])

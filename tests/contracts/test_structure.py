@@ -127,13 +127,30 @@ def test_a_verdict_given_straight_to_the_weigher_fixes_no_weights(table):
     )
     lineup = (table.roster.getSeating(0)[0], 6, 5, 1, 0b111111, 0b111111)
     weigher = brownie.Weigher.at(table.contract.WEIGHER())
-    assert builtin(weigher.weigh(lineup, answer))[1:4] == [[5], [7], [4096] * 4 + [0, 0]]
+    assert builtin(weigher.weigh.call(lineup, answer))[1:4] == [[5], [7], [4096] * 4 + [0, 0]]
 
-    assert not weigher.weigh.transact(lineup, answer, table.anyone).events
+    assert not weigher.weigh(lineup, answer, table.anyone).events
     assert table.contract.phase() == FILTERING
     assert table.roster.members(5, 1)[0][2] == 0
     table.filter()
     assert table.contract.phase() == OPENING
+
+
+def test_only_the_federation_writes_the_rules_notes(rng):
+    table = Table(rng, brownie.Spectral)
+    weigher, ids = brownie.Weigher.at(table.contract.WEIGHER()), list(range(6))
+    answer = brownie.web3.codec.encode(
+        ["(uint256[],uint256,(uint256,uint256)[])", "(uint256,uint256[])"],
+        [([1] * 6, 1, []), (7, [7] * 6)],
+    )
+    lineup = (table.roster.getSeating(0)[0], 6, 5, 1, 0b111111, 0b111111)
+    weigher.weigh(lineup, answer, table.by_owner)
+    assert builtin(weigher.notesOf(ids)) == [0, [0] * 6]
+
+    written = table.play_to(OPENING).events["NotesWritten"]["notes"]
+    common, notes = builtin(weigher.notesOf(ids))
+    assert all(notes)
+    assert bytes(written) == b"".join(word.to_bytes(32) for word in (common, *notes))
 
 
 def test_the_signing_domain_is_published(table):

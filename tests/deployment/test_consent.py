@@ -11,6 +11,7 @@ import safetensors.numpy
 import tomlkit
 
 from fl_chain import LocalFederation
+from fl_chain.chain import development
 from fl_chain.chain.abi import SHIPPED
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.provenance import code_hashes
@@ -143,7 +144,7 @@ def test_the_last_agreed_enrolment_is_taken_for_two_more_commits_only(cluster, t
         consent.approve(replace(status, round=4, commits=3))
 
 
-def commit_with_own_members(cluster, kept_edges=0):
+def commit_with_own_members(cluster, kept_edges=0, updates=(1,)):
     """The owner swaps in clients and edges of its own, commits a model, and amends back."""
     owner, contract = cluster.identities["owner"], cluster.contract
     honest = contract.registry.membership()
@@ -156,7 +157,8 @@ def commit_with_own_members(cluster, kept_edges=0):
     restored = Restored(contract.address, Parties(owner, edges, clients))
     with LocalFederation(6, rpc=cluster.anvil.url, restored=restored) as federation:
         federation.publish(FIRST)
-        federation.aggregate([np.ones(3)] * 6)
+        for update in updates:
+            federation.aggregate([np.full(3, update)] * 6)
     contract.registry.amend(owner, honest)
     contract.open_round(owner)
     return contract.status()
@@ -173,6 +175,24 @@ def test_a_model_that_the_owners_own_edges_committed_is_refused(cluster, tmp_pat
     trusting = f"{line}\n{cluster.path.read_text()}"
     party.file = FederationFile.of(cluster.path, tomlkit.parse(trusting).unwrap())
     assert consent.approve(status) == ()
+
+
+def test_so_is_the_approved_model_once_those_edges_have_committed_it_again(cluster, tmp_path):
+    """The owner would have chosen the last step, and the rule's memory."""
+    _, consent = consent_of(cluster, tmp_path)
+    owner, contract = cluster.identities["owner"], cluster.contract
+    if not any(contract.status().model_hash):
+        contract.publish_model(owner, FIRST)
+    contract.open_round(owner)
+    before = contract.status()
+    consent.approve(before)
+    development.skip_time(contract.node, before.deadlines[-1] - before.now + 1)
+    contract.advance(owner, before.round)
+
+    status = commit_with_own_members(cluster, updates=(1, -1))
+    assert status.model_hash == before.model_hash
+    with pytest.raises(Refusal, match="5 edges that are not in the file"):
+        consent.approve(status)
 
 
 @pytest.mark.parametrize(("strangers", "is_taken"), [(1, True), (2, False)])

@@ -160,7 +160,7 @@ def test_a_key_comes_from_any_honest_edge_until_its_time_is_over(monkeypatch):
 def test_a_rule_of_ones_own_never_runs_at_the_rpc_node(monkeypatch):
     build = ROOT / "build/contracts"
     with LocalFederation(8, rule="Nearest", artifacts=build, distances="sealed") as federation:
-        distances = to_hex(federation.aggregate(UPDATES).log.packed_measurements)[2:]
+        distances = to_hex(federation.aggregate(UPDATES).log.measurements.pack_rows())[2:]
         request, told = Node.request, set()
 
         def overheard(node, method, *arguments):

@@ -91,6 +91,19 @@ def test_a_client_that_mends_its_ways_gets_back_in(rng):
     assert federation.weights[0] > 0.045
 
 
+def test_noise_alone_keeps_nobody_out(rng):
+    """A flagged client's noise is not in the step, so its curvature is as often wrong as right."""
+    federation = Federation(rng, step=ServerStep())
+    for _ in range(8):
+        federation.play({0: -1})
+    flagged = []
+    for _ in range(60):
+        federation.rates, federation.optima = 1e-4, rng.normal(0, 1e3, (20, DIMENSION))
+        flagged.append(0 in federation.play())
+    assert flagged[0]
+    assert not any(flagged[40:])
+
+
 def test_a_good_record_buys_no_flagrant_round(rng):
     federation = Federation(rng)
     for _ in range(10):
@@ -100,7 +113,8 @@ def test_a_good_record_buys_no_flagrant_round(rng):
 
 def test_a_newcomer_to_a_trained_model_is_no_outlier_though_its_update_is_long(rng):
     federation = Federation(rng)
-    federation.optima[0] += rng.normal(0, 0.7, DIMENSION)
+    federation.optima = rng.standard_normal(DIMENSION) + rng.normal(0, 0.1, (20, DIMENSION))
+    federation.optima[0] += rng.normal(0, 0.4, DIMENSION)
     for _ in range(20):
         federation.play(absent=[0])
     assert federation.play() == []

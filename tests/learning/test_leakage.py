@@ -117,8 +117,8 @@ def test_each_example_is_noised_once_and_that_copy_outlives_a_restart(tmp_path):
     stored = safetensors.torch.load_file(tmp_path / "secrets/leakage-0/noised.safetensors")
     assert torch.equal(stored["inputs"], seen[0])
 
-    (tmp_path / "summary.json").unlink()
-    (tmp_path / "model.safetensors").unlink()
+    for name in ("summary.json", "model.safetensors", "previous.safetensors"):
+        (tmp_path / name).unlink()
     with pytest.raises(
         InputError, match=r"another kappa, and a second copy would add to the 1 nats"
     ):

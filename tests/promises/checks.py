@@ -57,6 +57,6 @@ def _memory_before(federation, result):
     if federation.contract.kind.sealed:
         return result.log.verdict.key.memory
     memory = Memory()
-    for log in map(federation.contract.round_log, range(1, result.round)):
-        memory = memory.after([c for c in log.cohort if c not in log.rejected], log.notes)
+    for past in map(federation.contract.past, range(1, result.round)):
+        memory = federation.contract.log(past).memory_after(past.seating, memory)
     return memory

@@ -51,7 +51,8 @@ class LyingEdge(Edge):
     def _post(self, status):
         if self.state.index in status.posted:
             return False
-        shares = measure(self.state.index, self._cohort(status), status.seal)
+        course = self.state.trajectory.course if status.seating.kind.has_course else None
+        shares = measure(self.state.index, self._cohort(status), status.seal, course)
         shares.squared_distances[-1, 0] = (int(shares.squared_distances[-1, 0]) + 2**40) % P
         self.contract.post(self.identity, status, shares.pack())
         return True

@@ -1,5 +1,7 @@
 """Under momentum, whatever befalls the edges, they all step from the same previous model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ from fl_chain.errors import Refusal
 from fl_chain.node.consent import AnyTerms
 from fl_chain.node.edge_state import KEPT_MODELS
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.server_step import PLAIN, ServerStep, Trajectory
+from fl_chain.protocol.server_step import ServerStep, Trajectory
 from fl_chain.simulation.federation import Restored
 from tests.promises.driving import restart, settle, step_to
 from tests.promises.hostile import DeadEdge, LyingEdge, turn
@@ -123,16 +125,18 @@ def test_a_status_from_another_branch_gives_no_previous_model(played):
         federation.contract.previous_model_hash(stale)
 
 
-def test_if_all_have_lost_it_rounds_abort_until_momentum_is_turned_off(played):
+def test_if_all_have_lost_it_rounds_abort_until_the_last_step_is_forgotten(played):
     federation, now = played.federation, played.expected
     for k in range(5):
         played.restart(k, "models").state.store_model(now.model)
     assert not federation.edges[0].is_ready_for_a_round(federation.contract.status())
     with pytest.raises(RoundFailed, match="lacks the previous model"):
         federation.aggregate(played.updates)
+    step = replace(STEP, forget_step=now.commits)
     for k in range(5):
-        played.restart(k, step=PLAIN)
-    played.expected = Trajectory(now.model)
+        played.restart(k, step=step)
+    played.expected = Trajectory(now.model, step, now.commits)
+    played.round()
     played.round()
 
 

@@ -15,9 +15,10 @@ from fl_chain.protocol.encoding import encode
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.measurements import Measurements, pack_words, unpack_words
 from fl_chain.protocol.seeds import Seeds
+from fl_chain.protocol.server_step import Course
 from fl_chain.protocol.upload import HeldUpload, challenge, verify
 from fl_chain.sharing import proof
-from fl_chain.sharing.field import embed
+from fl_chain.sharing.field import embed, lift
 from fl_chain.sharing.shamir import interpolate
 from tests import plain
 from tests.plain import P, as_integers
@@ -82,9 +83,12 @@ def view_fits_another_world(rng, edges, coalition):
     uploads = [parties.deal(c, real[c], seeds[c]) for c in clients]
     verified = [verify(parties.invitation, upload, 20) for upload in uploads]
 
+    # The headings are made known too, so the two worlds must agree on them.
+    course = Course(last_step_across(real - other), b"previous", 2**13)
+
     def published():
         cohorts = [[HeldUpload(verified[c], seeds[c].at(k)) for c in clients] for k in range(edges)]
-        posts = [shares.measure(k, cohort, SEAL).pack() for k, cohort in enumerate(cohorts)]
+        posts = [shares.measure(k, cohort, SEAL, course).pack() for k, cohort in enumerate(cohorts)]
         sums = [
             shares.share_of_sum(k, cohort, weights.tolist()) for k, cohort in enumerate(cohorts)
         ]
@@ -116,11 +120,25 @@ def view_fits_another_world(rng, edges, coalition):
     solved = [Measurements.unpack(plain.pack(row)) for row in solve(factors, gaps)]
     for c in clients[1:]:
         rows = [
-            [*m.squared_distances[c, :c], m.squared_norms[c], *[0] * (4 - c), *m.validity[c]]
+            [
+                *m.squared_distances[c, :c],
+                m.squared_norms[c],
+                *[0] * (4 - c),
+                *m.validity[c],
+                m.course[c],
+            ]
             for m in solved
         ]
         seeds[c].shifts["zero shares"] = as_integers(np.array(rows, np.uint64))
     return published() == (seen_posts, seen_sums)
+
+
+def last_step_across(differences):
+    """A vector whose inner product with each difference is 0 modulo p."""
+    rows = as_integers(differences[1:-1])  # the first is zero, and the last a sum of the others
+    count, free = len(rows), np.arange(1, rows.shape[1] - len(rows) + 1, dtype=object)
+    fixed = solve(rows[:, :count], (-rows[:, count:] @ free)[:, None])
+    return lift(np.array([*np.ravel(fixed), *free], np.uint64))
 
 
 def vanishing(coalition, edge):

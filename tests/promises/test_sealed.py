@@ -19,6 +19,7 @@ from fl_chain.protocol.messages import NORM_BYTES
 from fl_chain.protocol.parameters import SEALED, VIEW
 from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.seeds import Seeds
+from fl_chain.protocol.server_step import Course
 from fl_chain.protocol.upload import HeldUpload, challenge, verify
 from fl_chain.protocol.viewing import ViewingKey, pads
 from fl_chain.sharing import proof
@@ -215,7 +216,9 @@ def test_a_reorganisation_gets_fresh_pads_and_no_second_sum(sealed, updates, res
     before, after = (
         unpack_words(log.measurements.keep(range(7)).pack()) for log in (first, second)
     )
-    assert (before == after).sum() == (after == 0).sum() == 2 * 7  # the validity values
+    assert (
+        (before == after).sum() == (after == 0).sum() == 2 * 7 + 1
+    )  # the validity values, and the momentum
     for k in range(5):
         with pytest.raises(Refusal, match=r"one sum a round|no open sum"):
             sealed.edges[0].transport.send(k, GetShareOfSum(1, second.weights_hash))
@@ -310,8 +313,9 @@ class FreeView(FreeSeeds):
 
 
 def view_fits_other_distances(rng, t):
-    """Runs the real steps on one set of updates, then on another with other norms, lengths and
-    distances, with only the outputs of honest clients' seeds changed. Clients 0 and 1 are hostile.
+    """Runs the real steps on one set of updates, then on another with other norms, lengths,
+    headings and distances, with only the outputs of honest clients' seeds changed. Clients 0 and 1
+    are hostile.
 
     The two have one weighted sum, which the next model shows. Hashes and boxes are taken to hide.
     """
@@ -326,15 +330,17 @@ def view_fits_other_distances(rng, t):
     uploads = [parties.deal(c, real[c], seeds[c], norm=norms[c]) for c in clients]
     verified = [verify(parties.invitation, upload, 20) for upload in uploads]
 
+    course = Course(rng.integers(-1000, 1000, 20), b"previous")
+
     def posts():
         cohorts = [[HeldUpload(verified[c], seeds[c].at(k)) for c in clients] for k in edges]
-        return [unpack_words(shares.measure(k, cohorts[k], SEAL).pack()) for k in edges]
+        return [unpack_words(shares.measure(k, cohorts[k], SEAL, course).pack()) for k in edges]
 
     def by_client(words):
         """Gives each entry to the later of its clients."""
         m = Measurements.unpack(plain.pack(words % plain.P))
         rows = [[*m.squared_distances[c, :c], m.squared_norms[c], *[0] * (5 - c)] for c in clients]
-        return as_integers(np.column_stack([np.array(rows, np.uint64), m.validity]))
+        return as_integers(np.column_stack([np.array(rows, np.uint64), m.validity, m.course[:-1]]))
 
     seen = posts()
 
@@ -351,9 +357,12 @@ def view_fits_other_distances(rng, t):
         assert (fixed, again.norm) == (manifest, uploads[c].norm)
 
     # Pads that make up the difference in what the contract reconstructs.
-    true = [as_integers(unpack_words(plain.measurements_of(x).pack())) for x in (real, other)]
+    true = [
+        as_integers(unpack_words(plain.measurements_of(x, course.direction).pack()))
+        for x in (real, other)
+    ]
     for c in clients[2:]:
-        seeds[c].shifts["pads"] = by_client(true[0] - true[1])[c, :6]
+        seeds[c].shifts["pads"] = by_client(true[0] - true[1])[c, [*range(6), -1]]
 
     # Zero shares that make it up at 2t edges. No freedom is left for the rest.
     now = posts()
@@ -374,11 +383,13 @@ def test_the_view_of_the_chain_and_f_clients_fits_other_distances_and_norms(rng,
     assert view_fits_other_distances(rng, t)
 
 
-@pytest.mark.parametrize("missing", ["all", "the honest halves", "the lengths'"])
+@pytest.mark.parametrize("missing", ["all", "the honest halves", "the lengths'", "the headings'"])
 def test_without_the_pads_it_does_not(rng, monkeypatch, missing):
     def fewer(cohort, seal):
         if missing == "the lengths'":
             return replace(pads(cohort, seal), squared_norms=np.zeros(6, np.uint64))
+        if missing == "the headings'":
+            return replace(pads(cohort, seal), course=np.zeros(7, np.uint64))
         padded = 0 if missing == "all" else 2
         return pads([*cohort[:padded], *[Seeds(b"", {})] * (6 - padded)], seal)
 

@@ -44,8 +44,12 @@ def test_measurements_pack_in_rows_and_unpack_again(rng):
     measurements = plain.measurements_of(plain.unit_directions(rng, 3))
     measurements.validity[:] = [[1, 2], [3, 4], [5, 6]]
     n, d = measurements.squared_norms, measurements.squared_distances
-    packed = measurements.pack()
-    assert packed == plain.pack([n[0], 1, 2, n[1], 3, 4, d[1, 0], n[2], 5, 6, d[2, 0], d[2, 1]])
+    measurements.course[:] = [7, plain.P - 8, 9, 3 * 2**16 + 2]
+    assert (measurements.headings, measurements.momentum) == ([7, -8, 9], (2, 3))
+    packed, rows = measurements.pack(), measurements.pack_rows()
+    assert rows == plain.pack([n[0], 1, 2, n[1], 3, 4, d[1, 0], n[2], 5, 6, d[2, 0], d[2, 1]])
+    assert packed == rows + plain.pack(measurements.course)
+    assert Measurements.unpack(rows).pack() == rows  # as version 1 has them
     assert Measurements.unpack(packed).squared_distances.tolist() == d.tolist()
     assert Measurements.unpack(packed).pack() == packed
     with pytest.raises(InputError, match="not the measurements"):
@@ -54,7 +58,7 @@ def test_measurements_pack_in_rows_and_unpack_again(rng):
 
 def test_the_default_number_of_hostile_clients():
     defaults = {m: Thresholds.of(m).hostile for m in (3, 5, 6, 7, 8, 10, 20, 100)}
-    assert defaults == {3: 0, 5: 0, 6: 1, 7: 1, 8: 2, 10: 3, 20: 6, 100: 30}
+    assert defaults == {3: 0, 5: 1, 6: 1, 7: 1, 8: 2, 10: 3, 20: 6, 100: 30}
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ from fl_chain import LocalFederation, RoundFailed
 from fl_chain.chain.round_log import RoundLog
 from fl_chain.protocol import upload
 from fl_chain.protocol.encoding import Encoded, encode
+from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.round import Contribution, play_round
 from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.sealing import hash_records, hash_seal
 from fl_chain.protocol.seeds import Seeds
-from fl_chain.protocol.server_step import Trajectory
+from fl_chain.protocol.server_step import PLAIN, Trajectory
 
 
 @pytest.fixture
@@ -39,9 +40,12 @@ def begin(federation, updates, drawn):
         for seat, id_ in enumerate(status.seating.ids)
         if updates[id_] is not None
     }
-    model = federation.clients[0].fetch_model()
+    state = federation.edges[0].state
+    start = Trajectory(
+        federation.clients[0].fetch_model(), PLAIN, status.commits, state.previous_model(status)
+    )
     keys = [edge.state.sealing_keys.of_round(status.round) for edge in federation.edges]
-    return status.invitation, Trajectory(model), clients, keys
+    return status.invitation, start, clients, keys
 
 
 @pytest.mark.parametrize(
@@ -69,10 +73,12 @@ def test_it_equals_a_local_federation_bit_for_bit(rng, drawn, monkeypatch, rule,
         updates = list(rng.normal(1, 0.3, (terms["clients"], 60)))
         updates[outlier] *= -20
         updates[absent], updates[cheat][0] = None, 0
+        ids = range(terms["clients"])
+        memory = Memory().after(ids, federation.notes_on(ids))
         arguments = begin(federation, updates, drawn)
         result, status = federation.finish(), federation.contract.status()
 
-    played, log = play_round(*arguments, RULES[rule]), result.log
+    played, log = play_round(*arguments, RULES[rule], memory), result.log
     assert (result.absent, result.rejected) == ([absent], [cheat])
     assert (outlier in result.flagged) == (rule != "mean")
     assert played.cohort == log.cohort

@@ -87,8 +87,8 @@ library Evidence {
         }
     }
 
-    /// @notice Gives strikes for a flagrant round and for a loss that curves the wrong way, takes
-    /// one off, and raises the scores of those who have too many.
+    /// @notice Gives strikes for a flagrant round and for a loss that curves the wrong way. Takes
+    /// some off for the right way, and one in any case. Raises the scores of those who have too many.
     function countStrikes(Client[] memory clients) internal pure {
         unchecked {
             // Those of clients that are not fresh stay 0, and so rank below the others.
@@ -108,11 +108,14 @@ library Evidence {
             usual = least(usual, LIFT);
             for (uint256 i = 0; i < clients.length; ++i) {
                 Client memory client = clients[i];
-                uint256 strikes = client.isFresh ? excess(usual, curvatures[i]) : 0;
-                strikes = (12 * strikes * client.steadiness) / unit;
-                if (strikes > ODD_ROUND || client.score > ONE) strikes = ODD_ROUND;
-                if ((strikes += client.strikes) == 0) continue;
-                client.strikes = least(strikes - 1, MOST_STRIKES);
+                uint256 own = client.isFresh ? curvatures[i] : usual;
+                bool isWrong = own < usual || client.score > ONE;
+                if (!isWrong && client.strikes == 0) continue;
+                own = (12 * magnitude(int256(usual - own)) * client.steadiness) / unit;
+                if (own > ODD_ROUND || client.score > ONE) own = ODD_ROUND;
+                // Either way counts alike, so that noise alone keeps nobody out.
+                own = isWrong ? client.strikes + own : excess(client.strikes, own);
+                client.strikes = least(excess(own, 1), MOST_STRIKES);
                 _raise(client, (ONE * client.strikes) / ALLOWED_STRIKES);
             }
         }
@@ -135,9 +138,9 @@ library Evidence {
         }
     }
 
-    /// @dev Scores above 1 those who lie far out along the axis on which all vary most, and gives
-    /// that variance. All is zero unless at least three and f / 2 are also half as far out as the
-    /// farthest.
+    /// @dev Scores above 1 those who lie far out along the axis on which all vary most, and over
+    /// half as far as the farthest. Also gives that variance. All is zero unless they are at least
+    /// three and f / 2.
     function _farOut(Client[] memory clients, Matrix memory cosines, uint256 hostile)
         private
         pure
@@ -160,12 +163,12 @@ library Evidence {
                 if (gap > farthest) farthest = gap;
             }
             limit = Ranks.sumWithoutLargest(Ranks.copy(gaps), hostile) / (gaps.length - hostile);
-            limit = BLOC_DISTANCE * (limit + FULL);
+            limit = greatest(BLOC_DISTANCE * (limit + FULL), farthest / 2);
             uint256 members = 0;
             for (uint256 i = 0; i < gaps.length; ++i) {
                 uint256 gap = gaps[i];
                 gaps[i] = gap > limit ? (ONE * gap) / limit : 0;
-                if (gap > limit && gap > farthest / 2) ++members;
+                if (gap > limit) ++members;
             }
             if (members < greatest(3, hostile / 2) || axis.variance == 0) {
                 return (new uint256[](gaps.length), 0);
