@@ -249,6 +249,8 @@ class _Participant:
             workload.learner.base.fetch = self._fetched_base
         for note in workload.notes:
             logger.info("%s", note)
+        for warning in workload.warnings:
+            logger.warning("%s", warning)
         mark = Marking(self._key, bound_hash(self._party, self._key)) if self._key else None
         kept = self._folder
         if workload.flower:

@@ -23,7 +23,7 @@ from fl_chain.learning.calling import (
     scores_in,
 )
 from fl_chain.learning.evidence import Survey
-from fl_chain.learning.objective import Objective, bare, is_torchs, usual_loss
+from fl_chain.learning.objective import Objective, is_torchs, kind_of, option_of, usual_loss
 from fl_chain.learning.reading import IGNORED, Reading, class_axes, misfit
 
 # Gives each site's targets, in batches.
@@ -155,12 +155,12 @@ def _users(
     recipe: Recipe, loss: Callable[..., Any], outputs: Any, targets: Tensor, everyone: AllTargets
 ) -> Objective:
     """The objective for a user's loss. Its reading serves the scores, and refuses nothing."""
-    kind = type(loss) if isinstance(loss, nn.Module) else bare(loss)
+    kind = kind_of(loss)
     alike = next((name for name, kinds in _ALIKE.items() if kind in kinds), None)
     if alike == "mse" and recipe.task == "classification":
         alike = None
     if is_torchs(loss) and alike and isinstance(targets, Tensor):
-        ignored = getattr(loss, "keywords", vars(loss)).get("ignore_index", recipe.ignore_index)
+        ignored = option_of(loss, "ignore_index", recipe.ignore_index)
         given = "probabilities" if kind in _PROBABILITY_LOSSES else recipe.outputs
         recipe = replace(recipe, ignore_index=ignored, outputs=given)
         reader = _Reader(recipe, alike, scores_in(outputs), targets, everyone, strict=False)

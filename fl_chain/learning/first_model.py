@@ -1,6 +1,6 @@
 """Packs a learner's module as the first model, and says what training it will do."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 from fl_chain.errors import InputError
 from fl_chain.learning import state
+from fl_chain.learning.as_built import REMEDY, AsBuilt
 from fl_chain.learning.batches import tensors_in
 from fl_chain.learning.calling import find_scores
 from fl_chain.learning.choosing import repeats_inputs
@@ -26,22 +27,38 @@ _NUDGE = 0.01
 
 @dataclass(frozen=True)
 class FirstModel:
-    """A first `model`, with `notes` for the user on how it will be trained.
+    """A first `model`, with `notes` on how it will be trained and `warnings` of likely faults.
 
     `plain_layout` is its layout by version 1's rules, which know nothing of objectives, modes or
-    bases. Its runs and federations know their first model by its hash under that layout.
+    bases. Its runs and federations know their first model by its hash under that layout, unless the
+    module `starts_from_data`: then version 1 packed other weights.
     """
 
     model: Model
     plain_layout: Layout
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    starts_from_data: bool = False
 
 
 def pack_first_model(
-    learner: Learner, examples: Examples | None, own_loop: bool = False
+    learner: Learner,
+    examples: Examples | None,
+    own_loop: bool = False,
+    built: AsBuilt | None = None,
 ) -> FirstModel:
-    """Packs the module's present weights, after a trial on `examples` if there are any. With an
-    `own_loop`, such as a Flower client's, no trial shows what training does."""
+    """Packs the module's weights as they were `built`, or else as they are, after a trial on
+    `examples` if there are any. With an `own_loop`, such as a Flower client's, no trial shows what
+    training does."""
+    built, warnings = built or AsBuilt(learner.module), []
+    written = built.restore()
+    set_once = [] if examples is None else learner.skip_starts_from_data(examples, built)
+    if set_once:
+        warnings.append(
+            f"the model sets {_listed(set_once)} from its first batch, but the first model must "
+            "hold no data, so a parameter starts as it was built and a buffer is set anew in each "
+            f"round: {REMEDY}"
+        )
     own_loop = own_loop or learner.recipe.function is not None
     snapshot = learner.snapshot(None if own_loop else examples)
     layout, notes = snapshot.layout, []
@@ -56,7 +73,7 @@ def pack_first_model(
             notes.append(f"left in eval(): {_listed(outermost(list(learner.in_eval)))}")
         if examples is not None:
             with learner.training():
-                notes += _trial_notes(learner, examples)
+                warnings += _trial_warnings(learner, examples)
                 frozen -= _following_weights(learner, examples, frozen) | _power_vectors(module)
             state.load(module.eval(), snapshot.changing, strict=False)
         if frozen != set(layout.frozen):
@@ -66,9 +83,10 @@ def pack_first_model(
         layout = replace(layout, objective=learner.objective.record())
     if layout.frozen:
         layout = replace(layout, frozen=layout.frozen + snapshot.tables)
+    built.check()
     model = WholeModel.split(snapshot.tensors, layout).committed
     learner.base.adopt(model)
-    return FirstModel(model, snapshot.layout, notes)
+    return FirstModel(model, snapshot.layout, notes, warnings, bool(written or set_once))
 
 
 def laid_out(model: Model, layout: Layout) -> Model:
@@ -87,22 +105,22 @@ def _statistics_in_eval(learner: Learner, layout: Layout) -> set[str]:
     }
 
 
-def _trial_notes(learner: Learner, examples: Examples) -> list[str]:
+def _trial_warnings(learner: Learner, examples: Examples) -> list[str]:
     """Takes a trial batch's gradients, and says what a user might not expect of that."""
-    module, objective, notes = learner.module, learner.objective, []
+    module, objective, warnings = learner.module, learner.objective, []
     batch = learner.trial(examples)
     gradients = learner.gradients(learner.batch_loss(batch))
     names = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
     if idle := [name for name, found in zip(names, gradients, strict=True) if found is None]:
-        notes.append(
+        warnings.append(
             f"a trial batch gave no gradient to {_listed(idle)}: freeze what should not train, or "
             "set train.loss or train.step to use it"
         )
     if learner.recipe.step or objective is None:
-        return notes
+        return warnings
     inputs, targets = batch
     if unused := learner.caller.left_out(inputs):
-        notes.append(f"the model has no argument for {_listed(unused)}, which it does not get")
+        warnings.append(f"the model has no argument for {_listed(unused)}, which it does not get")
     loss, reading = objective.function, objective.reading
     if (
         loss != "model"
@@ -111,23 +129,23 @@ def _trial_notes(learner: Learner, examples: Examples) -> list[str]:
         and not reading.shift
         and repeats_inputs(batch, 0)
     ):
-        notes.append("the targets are the inputs, unshifted, so the model learns to copy them")
+        warnings.append("the targets are the inputs, unshifted, so the model learns to copy them")
     if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
-        notes.append("train.loss has parameters, which do not train: make them the model's")
+        warnings.append("train.loss has parameters, which do not train: make them the model's")
     if loss == "model" or is_torchs(loss):
-        return notes
+        return warnings
     with torch.no_grad():
         outputs = learner.forward(module, batch)
     scores = find_scores(outputs)
     if isinstance(loss, str):
         if any(t is not scores and t.ndim == 0 for t in tensors_in(outputs)[1:]):
-            notes.append("the model also returns a single number, which the loss leaves out")
+            warnings.append("the model also returns a single number, which the loss leaves out")
     elif scores is not None and isinstance(targets, Tensor) and _broadcasts(scores, targets):
-        notes.append(
+        warnings.append(
             f"train.loss gets outputs of shape {tuple(scores.shape)} and targets of shape "
             f"{tuple(targets.shape)}: it must not broadcast one against the other"
         )
-    return notes
+    return warnings
 
 
 def _broadcasts(scores: Tensor, targets: Tensor) -> bool:

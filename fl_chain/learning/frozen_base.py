@@ -21,7 +21,7 @@ class FrozenBase:
     """Hashes a module's base once, and from then on only watches it for changes.
 
     A base that is not the pinned one is replaced. `remake` builds the module anew, for when
-    training has spoilt the base, and `fetch` gets one that the module never had.
+    training has spoilt the base, and `fetch` gets one that building does not give.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -45,16 +45,10 @@ class FrozenBase:
         pin, layout = model.layout.base, model.layout
         if pin is None or self._is_in(self._module.state_dict(), layout):
             return
-        base: Tensors | None = None
-        if pin == self._own and self.remake:
-            base = state.tensors_of(self.remake())
-        elif self.fetch:
-            base = self.fetch(pin)
-        if base is not None and base.keys() >= set(layout.frozen):
-            named = {name: base[layout.ties.get(name, name)] for name in _names(layout)}
-            state.load(self._module, named, strict=False)
-            if self._is_in(self._module.state_dict(), layout):
-                return
+        if pin == self._own and self.remake and self._take(state.tensors_of(self.remake()), layout):
+            return
+        if self.fetch and self._take(self.fetch(pin), layout):
+            return
         raise UnusableUpdate(
             f"its model's frozen tensors are not the base {pin.hash} that the committed model "
             "pins: load the same pretrained weights, in the same revision and type"
@@ -71,6 +65,14 @@ class FrozenBase:
         """Returns a model with its base, which must be held. That is the module's own memory."""
         live, names = self._module.state_dict(), set(model.layout.frozen) - model.tensors.keys()
         return WholeModel(model, state.arrays_of({name: live[name] for name in names}))
+
+    def _take(self, base: Tensors, layout: Layout) -> bool:
+        """Loads a base into the module, and tells whether that gave it the pinned one."""
+        if not base.keys() >= set(layout.frozen):
+            return False
+        named = {name: base[layout.ties.get(name, name)] for name in _names(layout)}
+        state.load(self._module, named, strict=False)
+        return self._is_in(self._module.state_dict(), layout)
 
     def _is_in(self, live: Live, layout: Layout) -> bool:
         """Whether `live` has the pinned base. It is hashed only if it may have been written to."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fl_chain.config.recipe import Recipe
 from fl_chain.errors import InputError, UnusableUpdate
 from fl_chain.learning import state
+from fl_chain.learning.as_built import AsBuilt, Flags, lazy_layers, shaping
 from fl_chain.learning.batches import Batch, Inputs, Padding, Ragged, tensors_in
 from fl_chain.learning.calling import Caller, named_loss, one_number, scores_in
 from fl_chain.learning.choosing import choose_objective
@@ -30,6 +31,7 @@ from fl_chain.learning.optimisers import Gradients, Stepper
 from fl_chain.learning.own_training import run_training
 from fl_chain.learning.reading import IGNORED
 from fl_chain.learning.scores import Scores, Tally
+from fl_chain.learning.whole_loss import WholeLoss
 from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model, thawed
@@ -69,7 +71,7 @@ class Learner:
             raise InputError("the model has no parameter to train")
         self.caller, self.in_eval = Caller(module, self._device), left_in_eval(module)
         self.padding = _padding(module, self.caller, recipe)
-        self.base = FrozenBase(self.module)
+        self.base, self._flags = FrozenBase(self.module), Flags()
         self.objective: Objective | None = None
         self._widen: BatchHook | None = None
         self._follow: StepHook | None = None
@@ -82,11 +84,22 @@ class Learner:
         """Returns a few examples as a batch for `batch_loss`."""
         return self._few(self._reader(examples), len(examples))
 
-    def shape_lazy_layers(self, examples: Examples) -> None:
+    def shape_lazy_layers(self, examples: Examples, built: AsBuilt) -> None:
         """Calls the module once, if it has layers that take their shapes from their first input."""
-        if any(map(nn.parameter.is_lazy, (*self.module.parameters(), *self.module.buffers()))):
-            batch, module = self.trial(examples), self.module.eval()
-            self.batch_loss(batch) if self.recipe.step else self._call_once(module, batch)
+        if lazy_layers(self.module):
+            with shaping(self.module.eval(), built):
+                self._call_once(self.trial(examples))
+
+    def skip_starts_from_data(self, examples: Examples, built: AsBuilt) -> list[str]:
+        """Keeps layers such as ActNorm from setting their parameters by a first batch, now and in
+        every model that is loaded. Names the tensors that such layers set from `examples`."""
+
+        def run() -> None:
+            self._in_training_mode()
+            with torch.enable_grad(), suppress(InputError):
+                self._call_once(self.trial(examples))
+
+        return self._flags.find(self.module, built, run)
 
     def infer_objective(self, examples: Examples, everyone: Sequence[Examples] = ()) -> Objective:
         """Tries the module on a few examples to choose the loss and read its outputs, and keeps
@@ -147,6 +160,7 @@ class Learner:
         except RuntimeError as error:
             difference = model.differs_from(state.tensors_of(self.module))
             raise UnusableUpdate(difference or str(error)) from error
+        self._flags.raise_all()  # an owner without data could not find them
         return self.module.eval()
 
     def whole(self, model: Model) -> WholeModel:
@@ -264,11 +278,11 @@ class Learner:
         if not recipe.step:
             return scores
         self.load(model)
-        tally = Tally(None)
+        whole = WholeLoss()
         with self._isolated():  # with gradients, as a step may need them for its loss
             for batch, count in in_order(self._reader(examples), len(examples), recipe.batch):
-                tally.add_loss(self.batch_loss(batch), count)
-        return replace(scores, loss=tally.scores().loss)
+                whole.add(self.batch_loss(batch), count)
+        return replace(scores, loss=whole.value())
 
     def test(self, model: Model, batches: Iterable[Batch]) -> Scores:
         """Scores a model on batches of inputs and targets, by the objective."""
@@ -277,16 +291,17 @@ class Learner:
                 "this needs a model whose outputs can be scored against targets: with train.step, "
                 "set task"
             )
-        module, tally = self.load(model), Tally(objective.reading)
+        module, tally, whole = self.load(model), Tally(objective.reading), WholeLoss(objective)
         with self._isolated(), torch.no_grad():
             for batch in batches:
                 outputs, targets = self.forward(module, batch), self.caller.moved(batch[1])
                 loss = objective.loss(outputs, targets)
                 if objective.reading:
-                    tally.add(loss, scores_in(outputs), targets)
+                    count = tally.add(scores_in(outputs), targets)
                 else:
-                    tally.add_loss(loss, len(tensors_in(targets)[0]))
-        return tally.scores()
+                    count = len(tensors_in(targets)[0])
+                whole.add(loss, count, outputs, targets)
+            return replace(tally.scores(), loss=whole.value())
 
     def forward(self, module: Callable[..., Any], batch: Batch) -> Any:
         """Returns all that the module gives for a batch. It gets the targets too, if it works out
@@ -313,8 +328,12 @@ class Learner:
         if name := self.base.changed_in(module.state_dict(), model.layout):
             raise UnusableUpdate(f"its model ties {name} to a tensor that the federation trains")
 
-    def _call_once(self, module: nn.Module, batch: Batch) -> None:
-        inputs, targets = batch
+    def _call_once(self, batch: Any) -> None:
+        """Runs the module on a batch, for which it needs no objective."""
+        if self.recipe.step:
+            self.batch_loss(batch)
+            return
+        module, (inputs, targets) = self.module, batch
         try:
             self.caller.call(module, inputs)
         except InputError:

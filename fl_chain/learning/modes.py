@@ -18,7 +18,7 @@ def left_in_eval(module: nn.Module) -> dict[str, nn.Module]:
         name: layer
         for name, layer in module.named_modules()
         if not layer.training
-        and (_has_frozen_statistics(layer) or not any(_within(name, outer) for outer in whole))
+        and (_has_frozen_statistics(layer) or not any(is_within(name, outer) for outer in whole))
     }
 
 
@@ -27,7 +27,7 @@ def outermost(names: list[str]) -> list[str]:
     return [name for name in names if not name or name.rpartition(".")[0] not in names]
 
 
-def _within(name: str, outer: str) -> bool:
+def is_within(name: str, outer: str) -> bool:
     return not outer or f"{name}.".startswith(f"{outer}.")
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fl_chain.config.functions import name_of
@@ -40,7 +40,7 @@ class Objective:
         if self.function == "model":
             loss = "the model's own loss"
         else:
-            loss = name_of(getattr(self.function, "func", self.function))
+            loss = name_of(bare(self.function) if callable(self.function) else self.function)
         if self.reading is None:
             return f"the loss is {loss}; for other scores, set train.evaluate"
         return f"the loss is {loss}; the outputs are {self.reading}"
@@ -122,6 +122,18 @@ def usual_loss(reading: Reading) -> str:
 def is_torchs(loss: Loss) -> bool:
     """Whether this is one of torch's own losses, whose needs of shape and type are known."""
     return callable(loss) and name_of(bare(loss)).startswith(("torch.nn.", "torch._C."))
+
+
+def option_of(loss: Callable[..., Any], name: str, default: Any = None) -> Any:
+    """Returns what one of torch's losses, as a module or a `partial`, has for an option."""
+    if isinstance(loss, partial):
+        return loss.keywords.get(name, default)
+    return getattr(loss, name, default)
+
+
+def kind_of(loss: Callable[..., Any]) -> Any:
+    """Returns the class of a loss that is a module, or else its function."""
+    return type(loss) if isinstance(loss, nn.Module) else bare(loss)
 
 
 def bare(loss: Callable[..., Any]) -> Callable[..., Any]:

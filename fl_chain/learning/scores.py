@@ -1,5 +1,6 @@
 """Scores a model on test data."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import exp, isfinite
@@ -14,6 +15,8 @@ from torch.nn import functional
 from fl_chain.errors import InputError
 from fl_chain.learning.reading import Reading
 
+logger = logging.getLogger(__name__)
+
 # The scores that have a field of their own, and how each is shown.
 _FORMS = {
     "accuracy": "accuracy {:.2%}",
@@ -24,6 +27,8 @@ _FORMS = {
 }
 SCORE_NAMES = (*_FORMS, "metrics")
 _LARGEST_EXPONENT = 700
+# How far rounding may carry a mean of accuracies past its end.
+_SLACK = 1 + 1e-6
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,12 @@ class Scores:
         figures: dict[str, Any] = {}
         for name, value in given.items():
             try:
-                figures[str(name)] = None if value is None else _finite(float(value))
+                figures[str(name)] = None if value is None else finite(float(value))
             except (TypeError, ValueError, RuntimeError):
                 raise InputError(
                     f"{source} must give one number for each score, but {name} is {value!r:.60}"
                 ) from None
+        _make_accuracy_a_fraction(figures, source)
         known = {name: figures.pop(name) for name in _FORMS if name in figures}
         return cls(**known, metrics=figures)
 
@@ -63,38 +69,29 @@ class Scores:
 
 
 class Tally:
-    """Adds up a test set's scores, batch by batch. Without a `reading` there is only the loss."""
+    """Adds up a test set's scores but the loss, batch by batch. Without a `reading` it has none."""
 
     def __init__(self, reading: Reading | None) -> None:
         self._reading = reading
-        self._loss = self._weight = self._surprise = 0.0
+        self._surprise = 0.0
         self._right = self._counted = 0
         self._is_text = False
         # The outputs and the targets, a row for each example, where a score needs them all.
         self._outputs: list[Tensor] = []
         self._targets: list[Tensor] = []
 
-    def add_loss(self, loss: Tensor, weight: int) -> None:
-        """Counts a batch's loss, which is a mean over `weight` examples or targets."""
-        if weight:
-            self._loss += loss.item() * weight
-            self._weight += weight
-
-    def add(self, loss: Tensor, outputs: Tensor, targets: Tensor) -> None:
-        """Counts a batch's loss, and its outputs against its targets."""
+    def add(self, outputs: Tensor, targets: Tensor) -> int:
+        """Scores a batch's outputs against its targets, and returns how many of those count."""
         assert self._reading is not None
         self._reading.check_shapes(outputs, targets)
         add = self._add_classes if self._reading.kind == "classes" else self._add_each
-        self.add_loss(loss, add(self._reading, *self._reading.shaped(outputs, targets)))
+        return add(self._reading, *self._reading.shaped(outputs, targets))
 
     def scores(self) -> Scores:
-        if not self._weight:
+        if (reading := self._reading) is None or not self._counted:
             return Scores()
-        reading, loss = self._reading, _finite(self._loss / self._weight)
-        if reading is None:
-            return Scores(loss=loss)
         if reading.kind == "values":
-            return Scores(r2=_r2(*self._rows(reading)), loss=loss)
+            return Scores(r2=_r2(*self._rows(reading)))
         surprise, perplexity, auc = self._surprise / self._counted, None, None
         if self._is_text and surprise < _LARGEST_EXPONENT:
             perplexity = exp(surprise)
@@ -102,7 +99,7 @@ class Tally:
             outputs, targets, counted = (part.numpy() for part in self._rows(reading))
             positive = targets == (np.arange(outputs.shape[1]) if reading.kind == "classes" else 1)
             auc = _mean_auc(outputs, positive, np.broadcast_to(counted, positive.shape))
-        return Scores(self._right / self._counted, auc, None, loss, perplexity)
+        return Scores(self._right / self._counted, auc, perplexity=perplexity)
 
     def _add_classes(self, reading: Reading, outputs: Tensor, targets: Tensor) -> int:
         targets = targets.argmax(1) if targets.is_floating_point() else targets
@@ -141,10 +138,26 @@ class Tally:
         return outputs, targets, reading.counts(targets)
 
 
+def _make_accuracy_a_fraction(figures: dict[str, Any], source: str) -> None:
+    """Brings a user's accuracy to the scale of every table and chart, or else renames it."""
+    accuracy = figures.get("accuracy")
+    if accuracy is None or 0 <= accuracy <= _SLACK:
+        return
+    if 0 < accuracy <= 100 * _SLACK:
+        figures["accuracy"] = accuracy / 100
+        done = "is read as per cent, which one of 1 or less would not be"
+    else:
+        figures["own_accuracy"] = figures.pop("accuracy")
+        done = "is kept as the metric own_accuracy"
+    logger.warning(
+        "the accuracy of %g from %s %s: give a fraction from 0 to 1", accuracy, source, done
+    )
+
+
 def _r2(outputs: Tensor, targets: Tensor, counted: Tensor) -> float | None:
     mean = targets.where(counted, 0).sum(0) / counted.sum(0)
     residual, total = (((v - targets)[counted]).square().sum() for v in (outputs, mean))
-    return _finite(float(1 - residual / total))
+    return finite(float(1 - residual / total))
 
 
 def _mean_auc(
@@ -161,5 +174,5 @@ def _mean_auc(
     return float(np.mean(areas)) if areas else None
 
 
-def _finite(value: float) -> float | None:
+def finite(value: float) -> float | None:
     return value if isfinite(value) else None

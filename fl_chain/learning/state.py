@@ -1,7 +1,7 @@
 """Moves weights between a torch module and the numpy arrays of a `Model`."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -50,19 +50,28 @@ def copied(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, worked_out)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
 def same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool(first.isclose(second, 0, 0, equal_nan=True).all())
+    """Whether two tensors have equal values, where NaN equals NaN."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return first.equal(second) or bool(first.isclose(second, 0, 0, equal_nan=True).all())
 
 
 @contextmanager
-def structure_kept(module: nn.Module) -> Iterator[None]:
+def structure_kept(module: nn.Module, but: Collection[nn.Module] = ()) -> Iterator[None]:
     """Undoes all that a `with` block does to a module beyond its `state_dict()`: hooks, attributes,
     modes, gradients, and the values of tensors that no model file holds.
 
     One module serves every round, and in a simulation every client. What training leaves on it,
     such as the hooks of Opacus or a hidden state, would break the next or carry data into it.
+    The layers in `but` keep what is left on them.
     """
-    layers, parameters = list(module.modules()), list(module.parameters())
+    layers = [layer for layer in module.modules() if layer not in but]
+    parameters = list(module.parameters())
     tables: list[Any] = [vars(part) for part in (*layers, *parameters)]
     attributes = [value for table in tables for value in table.values()]
     # torch keeps a module's hooks, parameters and children in dictionaries among its attributes.
@@ -150,7 +159,7 @@ def _is_statistic(name: str) -> bool:
 
 
 def _to_numpy(name: str, tensor: object) -> NDArray[np.generic]:
-    if not isinstance(tensor, Tensor) or tensor.is_quantized or tensor.layout != torch.strided:
+    if not isinstance(tensor, Tensor) or not is_dense(tensor):
         raise InputError(f"the model's {name} is not a dense tensor, so safetensors cannot hold it")
     if nn.parameter.is_lazy(tensor):
         raise InputError(f"the model's {name} has no shape yet: call the model once on an input")

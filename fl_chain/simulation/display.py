@@ -1,5 +1,6 @@
 """Shows a run on the terminal: a progress bar, and a line for each round."""
 
+import logging
 import shlex
 from collections.abc import Sequence
 from typing import Self
@@ -14,6 +15,8 @@ from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.result import list_by
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.training.workload import Workload
+
+logger = logging.getLogger(__name__)
 
 _MOST_LISTED = 40
 
@@ -57,6 +60,8 @@ class Display:
         settings, counts = self._settings, self._settings.thresholds
         for note in workload.notes:
             self.print(note)
+        for warning in workload.warnings:
+            (logger.warning if self._console.quiet else self.print)(warning)
         if (schema := workload.schema) and schema.label:
             task = f"{len(schema.classes)} classes" if schema.classes else "a regression"
             self.print(f"predicting {schema.label} ({task}) from {len(schema.columns)} columns")

@@ -218,7 +218,7 @@ class RunFolder:
                     "size of a privacy.epsilon"
                 )
         for part, digest in self._about["fingerprints"].items():
-            if summary["fingerprints"][part] != digest:
+            if summary["fingerprints"].get(part, digest) != digest:
                 raise InputError(f"the run in {self.path} had another {part}: start a new run")
         if len(summary["rounds"]) > new["rounds"]:
             raise InputError(f"the run in {self.path} has {len(summary['rounds'])} rounds already")

@@ -62,11 +62,11 @@ def load_flower_clients(settings: Settings, only: ClientId | None = None) -> lis
 @dataclass
 class FlowerClients:
     """The Flower clients among a workload's clients. `sites` has them by their places, and `server`
-    is their `ServerApp`, if they have one."""
+    is their `ServerApp`, if they have one. `warnings` name the wishes that have no effect."""
 
     sites: dict[int, FlowerSite]
     server: "Server | None"
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def among(cls, given: Sequence[Any], settings: Settings, recipe: Recipe) -> Self | None:
@@ -81,7 +81,7 @@ class FlowerClients:
             )
         server = next(iter(found.values())).server
         sites = {place: client.site for place, client in found.items()}
-        return cls(sites, server, _notes(settings, server, len(found) == len(given)))
+        return cls(sites, server, _idle_wishes(settings, server, len(found) == len(given)))
 
     @property
     def rounds(self) -> int | None:
@@ -108,7 +108,9 @@ class FlowerClients:
         first = self._first.first_arrays()
         self._name(arrays.names_in(module, None if first is None else list(first)))
         if self.server and self.server.first_arrays:
-            self.notes.append("the first model is that of the setting model, not the ServerApp's")
+            self.warnings.append(
+                "the first model is that of the setting model, not the ServerApp's"
+            )
 
     def keep_state(self, folder: Path, last_round: int | None = None) -> None:
         """Keeps each client's `context.state` in `folder`. See `FlowerSite.keep_state`."""
@@ -204,7 +206,7 @@ def _node(settings: Settings, id_: int, run_config: Config) -> Node:
     return Node(id_, settings.clients, run_config, settings.flower.node)
 
 
-def _notes(settings: Settings, server: "Server | None", are_all: bool) -> list[str]:
+def _idle_wishes(settings: Settings, server: "Server | None", are_all: bool) -> list[str]:
     """Says which of the user's wishes have no effect. `are_all` if no client has a dataset."""
     notes = list(server.notes) if server else []
     if server and "rounds" in settings.model_fields_set and server.rounds != settings.rounds:

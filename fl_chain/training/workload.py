@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from fl_chain.config.recipe import LOSSES, OPTIMISERS, Recipe
 from fl_chain.config.schedules import SCHEDULES
 from fl_chain.config.settings import Settings
 from fl_chain.errors import InputError
+from fl_chain.learning.as_built import AsBuilt, lazy_layers
 from fl_chain.learning.batches import has_labels
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.examples import (
@@ -39,11 +40,17 @@ from fl_chain.training.flower_clients import FlowerClients, load_flower_clients
 
 MakeModel = Callable[..., nn.Module]
 
+_AS_BUILT = "model as built"
+
 
 @dataclass(frozen=True)
 class Workload:
     """The first model, the sites that train it, and the test set. `learner` is None only where
-    Flower clients bring their own model."""
+    Flower clients bring their own model.
+
+    `notes` tell the user what was chosen, and `warnings` what is likely to be a fault. Where the
+    module `starts_from_data`, version 1's first model held some of a client's.
+    """
 
     first: Model
     sites: list[Site]
@@ -54,6 +61,8 @@ class Workload:
     # See `FirstModel`.
     plain_layout: Layout | None = None
     flower: FlowerClients | None = None
+    warnings: list[str] = field(default_factory=list)
+    starts_from_data: bool = False
 
     @property
     def plain_first(self) -> Model:
@@ -97,7 +106,12 @@ class Workload:
             first = self.plain_first.hash.hex()
         data = fingerprint(site.examples for site in self.sites if isinstance(site, DatasetSite))
         flower = self.flower.fingerprints() if self.flower else {}
-        return {"first model": first, "data": data, **flower}
+        hashes = {"first model": first, "data": data, **flower}
+        is_version_1s = known and "train.outputs" not in (earlier or {}).get("settings", {})
+        if self.starts_from_data and (is_version_1s or _AS_BUILT in known):
+            # That first model cannot be made again, so from now on the run is known by this one.
+            hashes |= {"first model": known["first model"], _AS_BUILT: self.first.hash.hex()}
+        return hashes
 
 
 def recipe_of(settings: Settings) -> Recipe:
@@ -163,21 +177,24 @@ def build_workload(
 
     if schema and recipe.task == "auto" and (schema.classes or schema.target):
         recipe = replace(recipe, task="classification" if schema.classes else "regression")
+    has_own_lazy_layers = False
     with seeded(settings.seed):
         if make_module is None:
             assert flower is not None
             learner, model = None, flower.first_model()
-            first = FirstModel(model, model.layout, [])
+            first = FirstModel(model, model.layout)
         else:
             with agreed(settings.seed):  # it may have random constants that no model file holds
                 learner = Learner(make_module(), recipe)
                 data = {i: learner.examples(part.dataset, owners[i]) for i, part in data.items()}
                 test = None if test is None else learner.examples(test.dataset, "the test set")
                 largest_first = sorted(filter(len, data.values()), key=len, reverse=True)
-                for examples in [*largest_first, *filter(None, [test])]:
-                    with suppress(InputError):  # `_study` says why, if none of them will do
-                        learner.shape_lazy_layers(examples)
-            first = pack_first_model(learner, _study(learner, largest_first, test), bool(flower))
+                built = AsBuilt(learner.module)
+                has_own_lazy_layers = _shape(
+                    learner, built, [*largest_first, *filter(None, [test])]
+                )
+            fitting = _study(learner, largest_first, test)
+            first = pack_first_model(learner, fitting, bool(flower), built)
             learner.base.remake = partial(_remade, make_module, settings.seed)
             if flower:
                 flower.adopt(learner.load(first.model))
@@ -189,11 +206,21 @@ def build_workload(
         sites = [
             WholeModelSite(s, learner) if i in flower_sites else s for i, s in enumerate(sites)
         ]
-    notes, schema = datasets.notes + first.notes, schema and schema.for_model(first.model)
-    notes += flower.notes if flower else []
+    warnings = datasets.notes + first.warnings + (flower.warnings if flower else [])
     if recipe.evaluate and test is None:
-        notes.append("train.evaluate is not called, as there is no test set")
-    return Workload(first.model, sites, learner, test, schema, notes, first.plain_layout, flower)
+        warnings.append("train.evaluate is not called, as there is no test set")
+    return Workload(
+        first.model,
+        sites,
+        learner,
+        test,
+        schema and schema.for_model(first.model),
+        first.notes,
+        first.plain_layout,
+        flower,
+        warnings,
+        first.starts_from_data or has_own_lazy_layers,
+    )
 
 
 def model_maker(settings: Settings) -> MakeModel | None:
@@ -229,6 +256,23 @@ def _remade(make_module: Callable[[], nn.Module], seed: int) -> nn.Module:
         return make_module()
 
 
+def _shape(learner: Learner, built: AsBuilt, candidates: Sequence[Examples]) -> bool:
+    """Gives lazy layers their shapes, by the first of `candidates` that fits. Tells whether any of
+    them may read its input's values too, as torch's own do not."""
+    is_own = [
+        not type(layer).__module__.startswith("torch.") for layer in lazy_layers(learner.module)
+    ]
+    errors = []
+    for examples in candidates:
+        try:
+            learner.shape_lazy_layers(examples, built)
+        except InputError as error:
+            errors.append(error)
+    if errors and lazy_layers(learner.module):  # or a later trial would start them from the data
+        raise errors[0]
+    return any(is_own)
+
+
 def _study(learner: Learner, sites: Sequence[Examples], test: Examples | None) -> Examples | None:
     """Chooses the learner's objective for all `sites`, and returns examples that fit the model.
 
@@ -244,8 +288,8 @@ def _study(learner: Learner, sites: Sequence[Examples], test: Examples | None) -
                 learner.try_step(examples)
             # A step may use the outputs in any way, so only a stated task says what they mean.
             if not recipe.step or recipe.task != "auto":
-                is_needed = not recipe.step and not (recipe.function and recipe.evaluate)
-                with suppress(*() if is_needed else (InputError,)):
+                is_optional = recipe.step or (recipe.function and recipe.evaluate)
+                with suppress(InputError) if is_optional else nullcontext():
                     learner.infer_objective(examples, candidates)
         except InputError as error:
             errors.append(error)

@@ -66,7 +66,7 @@ def test_flower_client_is_a_keyword_of_simulate():
 
 def test_settings_that_cannot_reach_the_clients_are_named():
     settings = Settings.of({"flower.client": Client, "train.epochs": 3, "data.source": "a.csv"})
-    assert "do not get train.epochs, data.source" in load_workload(settings).notes[0]
+    assert "do not get train.epochs, data.source" in load_workload(settings).warnings[0]
 
 
 def test_telemetry_is_off_before_the_users_code_runs(monkeypatch):

@@ -187,6 +187,15 @@ def test_a_client_that_changes_the_base_sits_out_and_the_next_gets_the_pinned_on
     assert run.model_hash == trained_after(lambda _: 1 / 0).model_hash
 
 
+def test_a_base_that_building_does_not_give_again_is_fetched():
+    module = Adapted()
+    built = workload(lambda: module)
+    pinned = copy.deepcopy(built.whole(built.first).base)
+    built.learner.base.fetch = lambda pin: pinned
+    module.up.weight.detach().zero_()
+    assert np.array_equal(built.learner.load(built.first).up.weight, pinned["up.weight"])
+
+
 def test_a_base_that_is_written_back_unchanged_is_no_fault():
     def own(model, dataset):
         model.load_state_dict(state.copied(model).state_dict())

@@ -1,6 +1,7 @@
 """`train.collate`, `train.step` and `train.evaluate`, and examples of every form."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 
 from fl_chain import InputError
+from fl_chain.learning.scores import Scores
 from tests.learning.toys import CLIENTS, TEST, Calls, mapped, one_step, train
 
 X, Y = TEST.tensors
@@ -158,3 +160,37 @@ def test_bad_functions_and_settings_are_named(cause, given):
 def test_examples_that_are_unclear_are_refused(cause, form):
     with pytest.raises(InputError, match=cause):
         train(linear, *mapped(form))
+
+
+WEIGHTS = torch.tensor([1.0, 9.0, 0.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.CrossEntropyLoss(WEIGHTS),
+        nn.CrossEntropyLoss(WEIGHTS, ignore_index=1, label_smoothing=0.1),
+        nn.CrossEntropyLoss(reduction="sum"),
+        partial(functional.cross_entropy, weight=WEIGHTS),
+        partial(functional.cross_entropy, weight=WEIGHTS, reduction="sum"),
+        lambda outputs, y: functional.cross_entropy(outputs, y, WEIGHTS),
+        lambda outputs, y: functional.cross_entropy(outputs, y, reduction="sum"),
+    ],
+)
+def test_the_test_loss_is_that_of_the_whole_test_set(loss):
+    order = Y.argsort()  # so that the batches differ in their classes
+    run = train(linear, CLIENTS, (X[order], Y[order]), rounds=1, **{"train.loss": loss})
+    assert run.loss == pytest.approx(loss(run.model(X), Y).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("given", "shown", "warning"),
+    [
+        (1 + 1e-9, "accuracy 100.00%", None),
+        (87.5, "accuracy 87.50%", "87.5 from train.evaluate is read as per cent"),
+        (350, "own_accuracy 350", "is kept as the metric own_accuracy"),
+    ],
+)
+def test_an_accuracy_that_is_no_fraction_is_warned_of(given, shown, warning, caplog):
+    assert Scores.of({"accuracy": given}, "train.evaluate").shown() == [shown]
+    assert warning in caplog.text if warning else not caplog.text

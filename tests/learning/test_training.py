@@ -54,7 +54,7 @@ def test_auc_counts_every_pair_and_a_tie_as_half(rng):
     gaps = scores[labels == 1] - scores[labels == 0].T
     tally = Tally(Reading("yes-or-no", 2))
     for batch in zip(scores.split(7), labels.split(7), strict=True):
-        tally.add(torch.zeros(()), *batch)
+        tally.add(*batch)
     assert tally.scores().auc == pytest.approx((gaps.sign().mean().item() + 1) / 2)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from fl_chain.errors import InputError
+from fl_chain.learning.as_built import AsBuilt
 from fl_chain.learning.examples import Examples
 from fl_chain.learning.learner import Learner
 from fl_chain.protocol.model import Model
@@ -60,6 +61,7 @@ def _written_in_training(learner: Learner, module: nn.Module, examples: Examples
         return attributes | dict(module.named_parameters()) | dict(module.named_buffers())
 
     before = {name: (tensor, tensor._version) for name, tensor in tensors().items()}
+    built = AsBuilt(module)  # torch does not count writes through `.data`
     try:
         learner.forward(module, examples.batch(torch.arange(1)))
     except InputError:  # its data does not fit, which it is told in each round
@@ -68,4 +70,4 @@ def _written_in_training(learner: Learner, module: nn.Module, examples: Examples
         old, version = before.get(name, (None, 0))
         if old is not tensor or version != tensor._version:
             return name
-    return None
+    return next(iter(built.restore()), None)
