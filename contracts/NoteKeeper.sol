@@ -8,21 +8,22 @@ import {IRemembering, Notes} from "./IRemembering.sol";
 abstract contract NoteKeeper {
     /// @dev Each word has its top bit set, from deployment on for a first round's clients, as
     /// overwriting a slot costs less than filling an empty one.
-    uint256 private constant COMMON_USED = 1 << 255;
-    uint64 private constant NOTE_USED = 1 << 63;
+    uint256 private constant USED = 1 << 255;
+    uint256 private constant NOTE_LIMIT = 1 << 63;
 
     /// @notice Whether the rule is an `IRemembering`.
     bool public immutable REMEMBERS;
 
-    uint256 private _common = COMMON_USED;
-    uint64[2 ** 16] private _notes;
+    uint256 private _common = USED;
+    /// @dev Four clients' notes share a word.
+    uint256[2 ** 14] private _notes;
 
     constructor(address rule, uint256 clients) {
         (bool answered, bytes memory answer) =
             rule.staticcall(abi.encodeCall(IRemembering.remembers, ()));
         REMEMBERS = answered && keccak256(answer) == keccak256(abi.encode(true));
-        for (uint256 id = 0; REMEMBERS && id < clients; id += 4) {
-            _notes[id] = NOTE_USED;
+        for (uint256 word = 0; REMEMBERS && 4 * word < clients; ++word) {
+            _notes[word] = USED;
         }
     }
 
@@ -30,9 +31,10 @@ abstract contract NoteKeeper {
     function notesOf(uint256[] memory ids) public view returns (Notes memory notes) {
         uint256[] memory found = new uint256[](ids.length);
         for (uint256 i = 0; i < ids.length; ++i) {
-            found[i] = _notes[ids[i]] & ~NOTE_USED;
+            uint256 id = ids[i];
+            found[i] = (_notes[id >> 2] >> ((id & 3) << 6)) & (2 ** 63 - 1);
         }
-        return Notes(_common % COMMON_USED, found);
+        return Notes(_common % USED, found);
     }
 
     /// @dev Reverts if the notes break `IRemembering`'s limits.
@@ -41,11 +43,12 @@ abstract contract NoteKeeper {
         uint256 anyBits = 0;
         if (written.length != ids.length) revert IFederation.BadVerdict();
         for (uint256 i = 0; i < ids.length; ++i) {
-            uint256 note = written[i];
+            (uint256 id, uint256 note) = (ids[i], written[i]);
+            (uint256 shift, uint256 word) = ((id & 3) << 6, _notes[id >> 2]);
+            _notes[id >> 2] = (word & ~((2 ** 64 - 1) << shift)) | (note << shift) | USED;
             anyBits |= note;
-            _notes[ids[i]] = uint64(note) | NOTE_USED;
         }
-        if (anyBits >= NOTE_USED || notes.common >= COMMON_USED) revert IFederation.BadVerdict();
-        _common = notes.common | COMMON_USED;
+        if (anyBits >= NOTE_LIMIT || notes.common >= USED) revert IFederation.BadVerdict();
+        _common = notes.common | USED;
     }
 }

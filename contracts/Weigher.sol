@@ -66,13 +66,14 @@ contract Weigher is NoteKeeper {
         bytes calldata measurements,
         bytes calldata state
     ) external view {
-        (Cohort memory cohort, uint256[] memory positions) = _cohort(lineup, norms);
+        (Cohort memory cohort, uint256[] memory positions, uint256[] memory ids) =
+            _cohort(lineup, norms);
         uint256 measured = lineup.cohort.count();
         cohort.measurements =
             Measurements.keep(measurements[:Measurements.size(measured)], positions);
         if (!REMEMBERS) RawBytes.reply(abi.encodeCall(IRule.judge, (cohort, state)));
         Course memory course = _course(measurements, measured, positions);
-        Notes memory notes = notesOf(_ids(lineup));
+        Notes memory notes = notesOf(ids);
         RawBytes.reply(abi.encodeCall(IRemembering.judgeWithNotes, (cohort, course, notes)));
     }
 
@@ -90,18 +91,23 @@ contract Weigher is NoteKeeper {
         }
         Notes memory notes;
         (verdict, notes) = abi.decode(answer, (Verdict, Notes));
-        _bySeat(lineup, verdict, weighing);
-        if (weighing.floorMet && msg.sender == FEDERATION) {
-            _keep(_ids(lineup), notes);
-            weighing.notes = abi.encodePacked(notes.common, notes.clients);
+        uint256[] memory ids = _bySeat(lineup, verdict, weighing);
+        if (!weighing.floorMet || msg.sender != FEDERATION) return weighing;
+        (address seats, uint256 edges) = (lineup.seats, lineup.edges);
+        for (uint256 i = 0; i < ids.length; ++i) {
+            ids[i] = Seats.idIn(seats.clientWord(edges, ids[i]));
         }
+        _keep(ids, notes);
+        weighing.notes = abi.encodePacked(notes.common, notes.clients);
     }
 
+    /// @dev Fills in the weighing, and gives the accepted clients' seats.
     function _bySeat(Lineup calldata lineup, Verdict memory verdict, Weighing memory weighing)
         private
         pure
+        returns (uint256[] memory seats)
     {
-        uint256[] memory seats = lineup.accepted.members();
+        seats = lineup.accepted.members();
         if (verdict.weights.length != seats.length || verdict.step >> 96 != 0) {
             revert IFederation.BadVerdict();
         }
@@ -121,15 +127,6 @@ contract Weigher is NoteKeeper {
         (weighing.weights, weighing.step) = (weights, verdict.step);
     }
 
-    /// @dev The accepted clients' ids.
-    function _ids(Lineup calldata lineup) private view returns (uint256[] memory ids) {
-        (address seats, uint256 edges) = (lineup.seats, lineup.edges);
-        ids = lineup.accepted.members();
-        for (uint256 i = 0; i < ids.length; ++i) {
-            ids[i] = Seats.idIn(seats.clientWord(edges, ids[i]));
-        }
-    }
-
     function _course(bytes calldata measurements, uint256 measured, uint256[] memory positions)
         private
         pure
@@ -142,15 +139,15 @@ contract Weigher is NoteKeeper {
         (course.most, course.slope) = Measurements.momentum(measurements);
     }
 
-    /// @dev The cohort but for its measurements, and the accepted clients' positions among those.
+    /// @dev The cohort but for its measurements, and the accepted clients' positions among those
+    /// and ids.
     function _cohort(Lineup calldata lineup, uint256[] calldata norms)
         private
         view
-        returns (Cohort memory cohort, uint256[] memory positions)
+        returns (Cohort memory cohort, uint256[] memory positions, uint256[] memory ids)
     {
-        (address seats, uint256 edges) = (lineup.seats, lineup.edges);
-        uint256 count = lineup.accepted.count();
-        positions = new uint256[](count);
+        (uint256 accepted, uint256 count) = (lineup.accepted, lineup.accepted.count());
+        (positions, ids) = (new uint256[](count), new uint256[](count));
         cohort.hostile = lineup.hostile;
         (cohort.norms, cohort.sizes) = (new uint256[](count), new uint256[](count));
         // `position` counts the whole cohort, as the measurements do, and `i` the accepted alone.
@@ -158,10 +155,12 @@ contract Weigher is NoteKeeper {
         uint256 i = 0;
         unchecked {
             for (uint256 seat = 0; i < count; ++seat) {
-                if (lineup.accepted.has(seat)) {
+                if (accepted.has(seat)) {
+                    uint256 word = lineup.seats.clientWord(lineup.edges, seat);
                     positions[i] = position;
                     cohort.norms[i] = norms[seat];
-                    cohort.sizes[i] = Seats.sizeIn(seats.clientWord(edges, seat));
+                    cohort.sizes[i] = Seats.sizeIn(word);
+                    ids[i] = Seats.idIn(word);
                     ++i;
                 }
                 if (lineup.cohort.has(seat)) ++position;

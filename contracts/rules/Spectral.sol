@@ -51,12 +51,12 @@ contract Spectral is IRemembering {
         return (nextState, _judge(cohort, Course(new int256[](count), 0, 0), blank));
     }
 
-    function judgeWithNotes(Cohort calldata cohort, Course calldata course, Notes memory notes)
+    function judgeWithNotes(Cohort calldata cohort, Course calldata course, Notes calldata notes)
         external
         pure
         returns (Verdict memory verdict, Notes memory next)
     {
-        return (_judge(cohort, course, notes), notes);
+        verdict = _judge(cohort, course, next = notes);
     }
 
     /// @dev Also rewrites `notes`.
@@ -90,23 +90,29 @@ contract Spectral is IRemembering {
         Common memory common
     ) private pure returns (Client[] memory clients, uint256 longest) {
         unchecked {
-            (uint256[] memory norms, uint256[] memory sizes) = (cohort.norms, cohort.sizes);
-            longest = Ranks.smallest(norms, norms.length - cohort.hostile - 1);
-            uint256 largest = Ranks.smallest(sizes, norms.length - cohort.hostile - 1);
+            longest = _limit(cohort.norms, cohort.hostile);
+            uint256 largest = _limit(cohort.sizes, cohort.hostile);
             common.peak = greatest(common.peak, longest);
             // A newcomer to a trained model has a long update, but not as long as all had at first.
             uint256 tooLong = 3 * least(greatest(common.peak / 6, longest), 4 * longest);
-            clients = new Client[](norms.length);
+            clients = new Client[](words.length);
             for (uint256 i = 0; i < clients.length; ++i) {
                 Client memory client = clients[i];
                 client.unpack(words[i], common.clock);
                 client.heading = (course.headings[i] * HEADING_SCALE) >> 46;
                 course.headings[i] = client.heading;
-                (client.norm, client.size) = (norms[i], least(sizes[i], largest));
+                uint256 size = cohort.sizes[i];
+                (client.norm, client.size) = (cohort.norms[i], least(size, largest));
                 client.steadiness = least((4 * FULL * client.size) / largest, FULL);
-                client.score = (ONE * client.norm * client.size) / (sizes[i] * tooLong);
+                client.score = (ONE * client.norm * client.size) / (size * tooLong);
             }
         }
+    }
+
+    /// @dev The (f + 1)th largest value. It reorders them.
+    function _limit(uint256[] memory values, uint256 hostile) private pure returns (uint256) {
+        Ranks.moveLargestToEnd(values, hostile + 1);
+        return values[values.length - hostile - 1];
     }
 
     /// @dev The scores above 1, but for the `trusted` lowest. Later positions lose a tie.
@@ -135,24 +141,26 @@ contract Spectral is IRemembering {
     }
 
     /// @dev Moves each standing by what this round left of it, and sets the weights and the step.
-    function _weigh(Client[] memory clients, uint256 longest, uint256 hostile, Verdict memory verdict)
-        private
-        pure
-    {
+    function _weigh(
+        Client[] memory clients,
+        uint256 longest,
+        uint256 hostile,
+        Verdict memory verdict
+    ) private pure {
         unchecked {
             uint256[] memory weights = verdict.weights = new uint256[](clients.length);
             for (uint256 i = 0; i < weights.length; ++i) {
                 weights[i] = clients[i].kept;
             }
-            uint256 typical = greatest(Ranks.median(weights), 1);
+            uint256 typical = greatest(_limit(weights, (weights.length - 1) / 2), 1); // the median
             uint256 total = 0;
             for (uint256 i = 0; i < weights.length; ++i) {
                 Client memory client = clients[i];
                 uint256 share = (client.kept * FULL) / typical;
                 if (share > FULL || hostile == 0) share = FULL;
                 uint256 standing = client.standing;
-                standing = least(standing - (standing * (FULL - share)) / (5 * FULL) + HEALING, CLEAN);
-                client.standing = standing;
+                standing -= (standing * (FULL - share)) / (5 * FULL);
+                client.standing = standing = least(standing + HEALING, CLEAN);
                 // With no last round to average with, this one counts in full.
                 share = (client.isFresh ? FULL : share + 1) * standing * standing * standing;
                 total += share *= client.size;
@@ -195,7 +203,8 @@ contract Spectral is IRemembering {
             carried = least(carried, (course.most * common.length) >> BITS);
             uint256 length = step ** 2 + ((2 * step * carried * onward) >> BITS) + carried ** 2;
             common.length = length = Math.sqrt(length) + 1;
-            return Mix(int256((step << (32 + BITS)) / (size * length)), int256((carried << 32) / length));
+            step = (step << (32 + BITS)) / (size * length);
+            return Mix(int256(step), int256((carried << 32) / length));
         }
     }
 
@@ -210,7 +219,8 @@ contract Spectral is IRemembering {
         unchecked {
             for (uint256 i = 0; i < words.length; ++i) {
                 Client memory client = clients[i];
-                int256 cosine = (products[i] * mix.ofProduct + client.heading * mix.ofHeading) >> 32;
+                int256 cosine = products[i] * mix.ofProduct + client.heading * mix.ofHeading;
+                cosine >>= 32;
                 if (cosine > int256(FULL)) cosine = int256(FULL);
                 if (cosine < -int256(FULL)) cosine = -int256(FULL);
                 client.pull = (int256(client.norm) * cosine) >> BITS;

@@ -126,13 +126,13 @@ contract Harness {
         return (Cosines.times(cosines, mix, span[0], span[1]), cosines.nearness);
     }
 
-    function centre(int256[] memory values, int256[] calldata weights, uint256 total)
+    function centre(int256[] calldata given, int256[] calldata weights, uint256 total)
         external
         pure
-        returns (int256[] memory, uint256 reach)
+        returns (int256[] memory values, uint256 reach)
     {
+        values = given;
         reach = Cosines.centre(values, weights, total);
-        return (values, reach);
     }
 
     function scale(int256[] calldata a, int256[] calldata b, uint256 factor)

@@ -92,11 +92,12 @@ contract Plain {
         }
     }
 
-    function centre(int256[] memory values, int256[] calldata weights, uint256 total)
+    function centre(int256[] calldata given, int256[] calldata weights, uint256 total)
         external
         pure
-        returns (int256[] memory, uint256 reach)
+        returns (int256[] memory values, uint256 reach)
     {
+        values = given;
         int256 sum = 0;
         for (uint256 i = 0; i < values.length; ++i) {
             sum += (values[i] >>= 14) * weights[i];
@@ -107,7 +108,7 @@ contract Plain {
             uint256 size = uint256(values[i] < 0 ? -values[i] : values[i]);
             if (size > reach) reach = size;
         }
-        return (values, reach + 1);
+        ++reach;
     }
 
     function scale(int256[] calldata a, int256[] calldata b, uint256 factor)

@@ -29,8 +29,9 @@ struct Axis {
 /// plain Solidity, and `fl_chain/protocol/cosines.py` is the twin.
 library Cosines {
     uint256 private constant ITERATIONS = 3;
-    /// @dev For unit vectors, cos = 1 − |x − y|² / 2.
-    uint256 private constant DISTANCE_PER_COSINE = (2 * Measurements.UNIT ** 2) >> BITS;
+    /// @dev For unit vectors, cos = 1 − |x − y|² / 2. This is 2 · `Measurements.UNIT`² / `FULL`,
+    /// spelled out for the assembly.
+    uint256 private constant DISTANCE_PER_COSINE = 2 * 255 ** 2 * 2 ** 16;
 
     function read(bytes calldata values, uint256 count) internal pure returns (Matrix memory) {
         uint256[] memory packed = new uint256[](count * ((count + 6) / 7));
@@ -179,32 +180,33 @@ library Cosines {
         private
         pure
     {
-        uint256 divisor = DISTANCE_PER_COSINE;
         assembly ("memory-safe") {
-            let i := shr(3, distances.length)
-            let lane := mul(36, mod(i, 7))
-            let column := add(add(packed, 32), shl(5, mul(div(i, 7), mload(nearness))))
-            // From j = i back to 0, shifting each cosine up, and storing them after every seventh.
+            // Offsets are 32 times a position, counted from 1 as in an array.
+            let at := shl(2, distances.length)
+            let first := sub(at, mod(at, 224))
+            let lane := mul(36, shr(5, sub(at, first)))
+            let column := add(packed, mul(div(first, 7), mload(nearness)))
+            let source := sub(distances.offset, 8)
+            packed := add(add(column, at), 32)
+            // From j = i back to 0, shifting each cosine up, and storing them seven at a time.
             let lanes := 0x4000
             let greatest := 0
-            for { let j := i } 1 {} {
-                if iszero(mod(j, 7)) {
-                    mstore(add(packed, shl(5, add(add(i, 1), mul(div(j, 7), mload(nearness))))), lanes)
-                    if iszero(j) { break }
-                    lanes := 0
+            for {} 1 { first := sub(first, 224) } {
+                for {} gt(at, first) { at := sub(at, 32) } {
+                    let cosine := shr(192, calldataload(add(source, shr(2, at))))
+                    cosine := sub(0x4000, div(cosine, DISTANCE_PER_COSINE))
+                    lanes := add(shl(36, lanes), cosine)
+                    mstore(add(column, at), add(mload(add(column, at)), shl(lane, cosine)))
+                    cosine := add(cosine, 0x8000)
+                    if gt(cosine, greatest) { greatest := cosine }
+                    if gt(cosine, mload(add(nearness, at))) { mstore(add(nearness, at), cosine) }
                 }
-                let at := add(nearness, shl(5, j))
-                j := sub(j, 1)
-                let cosine := shr(192, calldataload(add(distances.offset, shl(3, j))))
-                cosine := sub(0x4000, div(cosine, divisor))
-                lanes := add(shl(36, lanes), cosine)
-                let word := add(column, shl(5, j))
-                mstore(word, add(mload(word), shl(lane, cosine)))
-                cosine := add(cosine, 0x8000)
-                if gt(cosine, greatest) { greatest := cosine }
-                if gt(cosine, mload(at)) { mstore(at, cosine) }
+                mstore(packed, lanes)
+                if iszero(at) { break }
+                packed := sub(packed, shl(5, mload(nearness)))
+                lanes := 0
             }
-            mstore(add(nearness, shl(5, add(i, 1))), greatest)
+            mstore(add(add(nearness, 32), shl(2, distances.length)), greatest)
         }
     }
 }

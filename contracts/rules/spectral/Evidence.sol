@@ -88,7 +88,7 @@ library Evidence {
     }
 
     /// @notice Gives strikes for a flagrant round and for a loss that curves the wrong way. Takes
-    /// some off for the right way, and one in any case. Raises the scores of those who have too many.
+    /// some off for the right way, and one in any case. Raises the scores of those with too many.
     function countStrikes(Client[] memory clients) internal pure {
         unchecked {
             // Those of clients that are not fresh stay 0, and so rank below the others.
