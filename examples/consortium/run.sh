@@ -43,7 +43,9 @@ fl-chain keygen owner.json >owner.card.toml
 for n in 1 2 3 4 5; do
     fl-chain keygen edge$n.json --url "https://127.0.0.1:$(python "$here/chain.py" port)" >>federation.toml
 done
-for n in 1 2 3 4 5 6; do fl-chain keygen hospital$n.json >>federation.toml; done
+for n in 1 2 3 4 5 6; do  # a hospital's size is its count of rows, without the header
+    fl-chain keygen hospital$n.json --size $(($(wc -l <sites/hospital$n.csv) - 1)) >>federation.toml
+done
 python "$here/chain.py" fund owner.json edge?.json
 fl-chain deploy federation.toml --key owner.json
 

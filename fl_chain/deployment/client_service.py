@@ -134,7 +134,9 @@ class _Participant:
         if status.finished:
             if confirmed.phase.running:
                 return None
-            return self._workload.whole(self._committed(status))
+            if (final := self._committed(status)).layout.base:
+                self._consent.check_model(status)  # or strangers could have it fetch any file
+            return self._workload.whole(final)
         try:
             self._take_part(status)
         except BudgetSpent:

@@ -83,7 +83,7 @@ class FileConsent:
             found += settings_differences(file, self._party.contract.registry.settings()) or [other]
         if found:
             raise Refusal(f"{file.path} differs from the round: {describe(found)}")
-        self._check_model(status)
+        self.check_model(status)
 
         edges = tuple(edge.account for edge in status.seating.edges)
         auditors = tuple(file.auditors)
@@ -107,7 +107,7 @@ class FileConsent:
     def server_step(self, status: Status) -> ServerStep:
         return self._last.step if status.phase.running else self._party.file.server_step
 
-    def _check_model(self, status: Status) -> None:
+    def check_model(self, status: Status) -> None:
         """The owner could seat edges of its own for one round, and have them commit a trap.
 
         A commit takes e + 1 votes, so with at most e strangers a known edge voted. That edge made

@@ -25,6 +25,7 @@ class SuccessionAudit:
     def __init__(self, history: History, takeover: Takeover, node: Node) -> None:
         self._roster, self._takeover = address_from(history.ledger.address_of("Roster")), takeover
         self._contract = FederationContract(node, address_from(takeover.predecessor))
+        self._rule_code = node.code(address_from(history.rule_address))
         self.memory: bytes | None = None
 
     def mismatches(self) -> Iterator[str]:
@@ -49,7 +50,7 @@ class SuccessionAudit:
 
     def _handed_on(self) -> bytes | None:
         """Its edges can still reset its memory afterwards, so only the blocks until then count."""
-        if not self._contract.kind.sealed:
+        if not self._contract.kind.sealed or self._contract.rule_code != self._rule_code:
             return NO_MEMORY
         ledger = ChainReader(self._contract).read()
         before = [sent for sent in ledger.transactions if sent.block <= self._takeover.block]

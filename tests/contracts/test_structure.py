@@ -79,12 +79,14 @@ def test_a_federations_abi_decodes_the_errors_of_what_it_created(creator, name):
 
 
 @pytest.mark.parametrize(("name", "nonce"), [("Interpolator", 1), ("Weigher", 2)])
-def test_what_federation_created_has_no_function_that_writes(table, name, nonce):
+def test_what_federation_created_writes_nothing_but_the_rules_notes(table, name, nonce):
     created = keccak(b"\xd6\x94" + bytes.fromhex(table.contract.address[2:]) + bytes([nonce]))
     assert getattr(table.contract, name.upper())() == "0x" + created[12:].hex()
     abi = getattr(brownie, name).abi
     assert {entry["type"] for entry in abi} <= {"constructor", "error", "function"}
-    assert {f["stateMutability"] for f in entries(abi, "function").values()} <= {"view", "pure"}
+    functions = entries(abi, "function").values()
+    writing = {f["name"] for f in functions if f["stateMutability"] not in ("view", "pure")}
+    assert writing == ({"weigh"} if name == "Weigher" else set())
 
 
 def test_forged_posts_that_the_interpolator_accepts_resolve_nothing_and_name_nobody(table):

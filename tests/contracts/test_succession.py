@@ -6,6 +6,7 @@ import brownie
 import pytest
 
 from fl_chain.chain.abi import SHIPPED, Artifact
+from tests import plain
 from tests.contracts.table import (
     COMMITTED,
     FIRST_MODEL,
@@ -43,6 +44,10 @@ class FirstVersion(Table):
         first = (terms, [(edge.address, key) for edge, key in edges], *rest)
         roster = create("Roster", (self.t, self.e, 1000 * ONE, self.rule.address), first)
         return serve(roster, create("Federation", roster.address)), roster
+
+    def deal(self):
+        self.packed = self.measurements.pack_rows()
+        self.shares = plain.shamir(self.rng, self.packed, 2 * self.t, len(self.edges))
 
 
 def next_roster(table, predecessor=None):
@@ -88,6 +93,16 @@ def test_a_successor_goes_on_with_the_model_the_numbers_and_any_memory(table, rn
         kept = (MEMORY, FIRST_MODEL) if earlier is SealedTable else (NO_MEMORY, bytes(32))
         assert (status["memoryHash"], status["previousModel"]) == kept
     check_goes_on(successor, table)
+
+
+def test_another_rule_gets_none_of_the_memory(table):
+    table.play_to(COMMITTED)
+    table = copy.copy(table)
+    table.rule = brownie.MultiKrum.deploy(table.by_owner)
+    roster = next_roster(table)
+    table.roster.retire(roster, table.by_owner)
+    status = take_over(table, roster).sealed_status
+    assert (status["memoryHash"], status["previousModel"]) == (NO_MEMORY, FIRST_MODEL)
 
 
 def test_version_1_is_succeeded_once_it_has_stopped_between_rounds(table, rng):

@@ -3,7 +3,7 @@
 import json
 import shutil
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -181,12 +181,10 @@ def test_so_is_the_approved_model_once_those_edges_have_committed_it_again(clust
     """The owner would have chosen the last step, and the rule's memory."""
     _, consent = consent_of(cluster, tmp_path)
     owner, contract = cluster.identities["owner"], cluster.contract
-    if not any(contract.status().model_hash):
-        contract.publish_model(owner, FIRST)
     contract.open_round(owner)
     before = contract.status()
     consent.approve(before)
-    development.skip_time(contract.node, before.deadlines[-1] - before.now + 1)
+    development.skip_time(contract.node, 2 * sum(astuple(before.seating.deadlines)))
     contract.advance(owner, before.round)
 
     status = commit_with_own_members(cluster, updates=(1, -1))

@@ -65,6 +65,8 @@ def test_a_changed_verdict_in_the_summary_fails(folder, key, value):
     [
         ("ClientFlagged", None, "the rule flags"),
         ("ClientFlagged", -1, "with other scores"),
+        ("NotesWritten", -1, "the notes on the chain are not the rule's"),
+        ("NotesWritten", None, "the notes on the chain are not the rule's"),
         ("WeightsFixed", -1, "are not the rule's"),
         ("ManifestRecorded", 65, "did not sign the manifest"),
         ("SharesPosted", 140, "is not what its transaction said"),

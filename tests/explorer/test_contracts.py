@@ -159,7 +159,9 @@ def succession():
             for edge in new.edges:
                 edge.state.memories.keep(2, kept)
             contract.vote_reset(new.edges[0].identity, 2, memory)  # one vote resets nothing
-            new.publish(Model(bytes(old.edges[0].state.stored_model(status.model_hash))))
+            state = old.edges[0].state
+            model = Model(bytes(state.stored_model(status.model_hash)))
+            new.publish(model, state.previous_model(status))
             assert new.aggregate(UPDATES).round == 3
             yield old, new
 

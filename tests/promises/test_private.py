@@ -135,10 +135,11 @@ def view_fits_another_world(rng, edges, coalition):
 
 def last_step_across(differences):
     """A vector whose inner product with each difference is 0 modulo p."""
-    rows = as_integers(differences[1:-1])  # the first is zero, and the last a sum of the others
+    order = np.argsort(~differences.any(axis=0), kind="stable")  # the columns that differ first
+    rows = as_integers(differences[1:-1, order])  # the first is zero, and the last follows
     count, free = len(rows), np.arange(1, rows.shape[1] - len(rows) + 1, dtype=object)
     fixed = solve(rows[:, :count], (-rows[:, count:] @ free)[:, None])
-    return lift(np.array([*np.ravel(fixed), *free], np.uint64))
+    return lift(np.array([*np.ravel(fixed), *free], np.uint64))[np.argsort(order)]
 
 
 def vanishing(coalition, edge):
