@@ -2,6 +2,7 @@
 
 import gc
 import types
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 from fl_chain.config.recipe import Recipe
 from fl_chain.experiments.probing.federation import ProbedFederation, probed_workload
-from fl_chain.experiments.probing.rounds import ProbedRound
+from fl_chain.experiments.probing.rounds import ProbedRound, Referee
 from fl_chain.experiments.probing.scoring import Figure, Trials, correlations, holders_named
 from fl_chain.lab import twin
 from fl_chain.lab.defence import Context
@@ -24,21 +25,38 @@ from fl_chain.lab.probes.whitening import Gradients, Layer
 from fl_chain.learning.examples import DatasetExamples
 from fl_chain.learning.first_model import pack_first_model
 from fl_chain.learning.learner import Learner
-from fl_chain.protocol.encoding import encode
+from fl_chain.protocol.encoding import UNIT, encode
 from fl_chain.protocol.measurements import Measurements
 from fl_chain.protocol.rules import RULES
+from fl_chain.protocol.server_step import Course
+from fl_chain.protocol.verdict import Notes
 from fl_chain.simulation.settings import SimulationSettings
 
 ATTACKERS = [2, 7, 11]
 SITES = [client for client in range(12) if client not in ATTACKERS]
+SIZES = [40, 900, 300, 120, 10, 500, 2000, 300, 70, 800, 250, 600]
 
 
-def round_of(updates, rule="spectral"):
-    return ProbedRound(RULES[rule], 3, {site: updates[site] for site in SITES}, ATTACKERS)
+def referee_of(rule="spectral"):
+    return Referee(RULES[rule], 3, SIZES)
 
 
-def play(updates, rule="spectral"):
-    return round_of(updates, rule).play([encode(updates[client]) for client in ATTACKERS])
+def round_of(updates, referee=None, course=None):
+    honest = {site: updates[site] for site in SITES}
+    return ProbedRound(referee or referee_of(), course or Course(), honest, ATTACKERS)
+
+
+def uploads(updates):
+    return [encode(updates[client]) for client in ATTACKERS]
+
+
+def play(updates, referee=None, course=None):
+    return round_of(updates, referee, course).play(uploads(updates))
+
+
+def course_along(step):
+    """With momentum: a slope of 1, and at most half of the last step."""
+    return Course(encode(step).direction, momentum=2**14 << 16 | 2**13)
 
 
 @pytest.fixture
@@ -49,23 +67,80 @@ def updates(rng):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_a_probed_round_is_the_twins_bit_for_bit(updates, rule):
-    view, expected = play(updates, rule), twin.aggregate(RULES[rule], updates, Context(3))
-    assert view.sealed.flagged == expected.flagged
-    assert (5 in expected.flagged) == (rule != "mean")
-    assert np.array_equal(view.sealed.change, expected.update)
-    assert np.array_equal(view.sealed.weight_fractions, expected.weight_fractions[ATTACKERS])
+def test_probed_rounds_are_the_twins_bit_for_bit(updates, rng, rule):
+    referee, notes, course, flagged = referee_of(rule), Notes(), Course(), []
+    for commits in range(6):
+        round_ = round_of(updates, referee, course)
+        view = round_.play(uploads(updates)).sealed
+        list(round_.replay(np.float32(updates[:3]), np.ones(3), np.float32(-2 * updates[6:8]), 900))
+        context = Context(3, sizes=SIZES, notes=notes, course=course)
+        expected = twin.aggregate(RULES[rule], updates, context)
+        assert view.flagged == expected.flagged
+        assert np.array_equal(view.change, expected.update)
+        assert np.array_equal(view.weight_fractions, expected.weight_fractions[ATTACKERS])
+        assert referee.memory.notes_on(range(12)) == expected.notes
+        flagged.append(5 in view.flagged)
+        notes, course = expected.notes, course_along(expected.update)
+        updates = 1 + rng.standard_normal(updates.shape)
+        updates[5] *= 30 if commits < 3 else 1
+    assert flagged[:4] == [rule != "mean"] * 4
+    if rule == "spectral":
+        assert flagged[4], "its strikes outlast its long updates"
+
+
+def test_an_aborted_round_leaves_the_memory_as_it_was(updates):
+    play(updates, referee := referee_of())
+    before, honest = referee.memory, {site: updates[site] for site in SITES[:5]}
+    round_ = ProbedRound(referee, Course(), honest, ATTACKERS)
+    assert round_.play(Unmixer(ATTACKERS, SITES, 300).uploads()).sealed.change is None
+    assert referee.memory == before
+    assert before.by_client
 
 
 def test_a_replay_shows_what_sending_the_probe_would(updates, rng):
     carriers, probes = np.float32(updates[ATTACKERS]), np.float32(rng.normal(size=(4, 300)))
-    for probe, replayed in zip(probes, round_of(updates).replay(carriers, probes, 25), strict=True):
-        sent = carriers + probe
+    leans, course = np.array([1, -0.5, 0]), course_along(updates[0] + probes.sum(0))
+    play(updates, referee := referee_of())
+    before, round_ = replace(referee), round_of(updates, referee, course)
+    round_.play(uploads(-updates))
+    for probe, replayed in zip(probes, round_.replay(carriers, leans, probes, 25), strict=True):
+        sent = carriers + leans[:, None] * probe
         updates[ATTACKERS] = 25 * sent / np.linalg.norm(sent, axis=1, keepdims=True)
-        played = play(updates)
+        played = play(updates, replace(before), course)
         assert replayed.sealed.flagged == played.sealed.flagged
+        assert replayed.scores == pytest.approx(played.scores, rel=1e-3)
         assert replayed.cosines(7) == pytest.approx(played.cosines(7), abs=1e-5)
+        headings = [np.array(view.measurements.headings) / UNIT**2 for view in (replayed, played)]
+        assert headings[0] == pytest.approx(headings[1], abs=1e-5)
         assert replayed.sealed.change == pytest.approx(played.sealed.change, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [(None, None), ("equal", [1] * 8), (list(range(11, 19)), list(range(11, 19)))],
+)
+def test_sizes_are_the_counts_of_records_kept_unless_they_are_set(idx_folder, sizes, expected):
+    given = {"data.source": str(idx_folder), "data.split": "dirichlet:1", "clients": 8}
+    settings = SimulationSettings.of(given | {"rule": "mean", "sizes": sizes})
+    workload = probed_workload(settings)
+    counts = [len(dataset) for dataset in workload.datasets]
+    most = max(counts) - 1
+    federation = ProbedFederation(settings, workload, 2, records=most, absent=0, sought=6)
+    sent = [encode(np.ones(workload.first.dimension))] * 2
+    view = federation.round(federation.start).play(sent)
+    sizes = np.array(expected or np.minimum(counts, most))
+    # The crowd floor may cap the largest, so only the smallest are compared.
+    small = np.argsort(sizes)[:3]
+    weights = np.array([view.sealed.weights_by_size[client] for client in small])
+    assert weights / weights.sum() == pytest.approx(sizes[small] / sizes[small].sum(), abs=1e-3)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_attackers_expect_the_weights_that_sizes_give(rule):
+    view = play(np.eye(12), referee_of(rule))
+    weights = np.array([view.weight_fractions[site] for site in SITES])
+    found = HonestSum.of(view.sealed, np.eye(12)[ATTACKERS], SITES)
+    assert found.fractions == pytest.approx(weights / weights.sum())
 
 
 def test_the_attackers_take_their_own_part_out_of_the_sum(updates):
@@ -95,7 +170,7 @@ def test_an_attacker_can_reach_nothing_beyond_its_view(idx_folder):
     settings = SimulationSettings.of({"data.source": str(idx_folder), "clients": 8})
     workload = probed_workload(settings)
     federation = ProbedFederation(settings, workload, 2, records=None, absent=0, sought=6)
-    round_ = federation.round(workload.first, 0)
+    round_ = federation.round(federation.start)
     view = round_.play([encode(np.ones(workload.first.dimension))] * 2)
     secrets = {id(item) for item in [round_, federation, workload.learner, *round_.honest.values()]}
     secrets |= {id(sent.direction) for sent in round_.honest.values()}
@@ -157,30 +232,34 @@ def test_differences_see_through_noise_that_lasts(rng):
     assert correlations(class_scores(fractions @ held.T, fractions), held).scores.min() > 0.9
 
 
-def test_colluders_get_the_site_that_lies_along_their_probe_flagged(rng):
-    """Each of three classes has an axis, and one site that leans a little along it."""
+@pytest.mark.parametrize(("lean", "rounds"), [(0.3, 8), (0.5, 1)], ids=["trio", "pair"])
+@pytest.mark.parametrize("classes", [3, 0])
+def test_colluders_get_the_site_that_lies_along_their_probe_flagged(rng, lean, rounds, classes):
+    """Each of three classes, or records, has an axis, and one site that leans a little along it."""
     attackers, sites, leaning = list(range(6)), list(range(6, 20)), [2, 7, 12]
-    axes = torch.eye(3, 2000)
-    knowledge = types.SimpleNamespace(sites=sites, classes=3)
-    attack, layer = FlagAttack(knowledge, 0), types.SimpleNamespace(as_direction=np.asarray)
-    records, classes = (
-        types.SimpleNamespace(plain=Gradients(axes, axes)),
-        ClassProbes(axes, axes, None),
+    axes, labels = torch.eye(3, 2000), [2, 0, 1] if classes else [0, 1, 2]
+    sought = Records(axes, torch.tensor(labels))
+    attack = FlagAttack(types.SimpleNamespace(sites=sites, classes=classes, sought=sought), 3)
+    layer = types.SimpleNamespace(as_direction=lambda matrix: matrix.numpy().ravel())
+    probes = (
+        types.SimpleNamespace(plain=Gradients(axes, torch.ones(3, 1))),
+        ClassProbes(axes, axes[:classes], None),
     )
-    for commits in range(8):
+    referee = Referee(RULES["spectral"], 6, [1] * 20)
+    for commits in range(rounds):
         common, *own = np.float32(rng.standard_normal((21, 2000)) / 2000**0.5)
         updates = 0.4 * common + 0.92 * np.array(own[6:])
-        updates[leaning] += 0.3 * axes.numpy()
+        updates[leaning] += lean * axes.numpy()
         updates *= rng.uniform(0.9, 1.1, (14, 1)) / np.linalg.norm(updates, axis=1, keepdims=True)
-        plan = Plan(commits, layer, Cover(0.4 * common, np.array(own[:6]), 1), records, classes)
-        round_ = ProbedRound(
-            RULES["spectral"], 6, dict(zip(sites, updates, strict=True)), attackers
-        )
-        for question, view in enumerate(
-            round_.replay(attack.carriers(plan), attack.probes(plan), 1)
-        ):
-            attack.observe(plan, question, view.sealed)
-    assert holders_named(attack.guesses().classes, np.array(leaning)).scores.tolist() == [1, 1, 1]
+        plan = Plan(commits, layer, Cover(0.4 * common, np.array(own[:6]), 1), *probes)
+        round_ = ProbedRound(referee, Course(), dict(zip(sites, updates, strict=True)), attackers)
+        assert not round_.play(list(map(encode, plan.cover.directions()))).sealed.flagged
+        plays = round_.replay(*attack.formation(plan), attack.probes(plan), 1)
+        for question, view in enumerate(plays):
+            attack.observe(question, view.sealed)
+    guesses = attack.guesses()
+    assert holders_named(guesses.holders, np.array(leaning)[labels]).scores.tolist() == [1, 1, 1]
+    assert guesses.classes.argmax(1).tolist() == leaning[:classes]
 
 
 def test_scoring_gives_a_blind_guess_chance():

@@ -39,7 +39,7 @@ def probe(*options, **values):
 
 
 def test_distances_name_holders_and_sealed_rounds_that_leave_nobody_out_do_not():
-    found = probe("--records=24", rule="mean", rounds=3, data__split="dirichlet:1")
+    found = probe("--records=24", rule="mean", sizes="equal", rounds=3, data__split="dirichlet:1")
     assert found["holder", PUBLIC, "distances"]["value"] > 0.9
     assert found["class", PUBLIC, "distances"]["value"] > 0.8
     sealed = [figure for figure in found.values() if "sealed" in figure["party"]]
@@ -61,6 +61,12 @@ def test_distances_name_holders_and_sealed_rounds_that_leave_nobody_out_do_not()
 def test_a_site_that_is_left_out_of_some_sums_shows_in_sealed_rounds(option, values):
     found = probe("--records=16", "--probes=1", option, rounds=10, **values)
     assert found["holder", SEALED, "models"]["value"] > 2 / 9
+
+
+def test_sizes_that_differ_tell_the_sites_apart_in_sealed_rounds():
+    found = probe("--records=16", "--probes=1", rule="mean", rounds=3, sizes=[1, 9] * 5)
+    figure = found["holder", SEALED, "models"]
+    assert figure["value"] > figure["chance"] + 3 * figure["error"]
 
 
 def test_absences_show_a_sites_classes_in_sealed_rounds():

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from fl_chain.config.functions import name_of
 from fl_chain.errors import InputError, UnusableUpdate
-from fl_chain.experiments.probing.rounds import ProbedRound
+from fl_chain.experiments.probing.rounds import ProbedRound, Referee
 from fl_chain.lab.probes.views import Knowledge, Records, StandIn
 from fl_chain.learning.data.splits import SPLITS, Indices
 from fl_chain.learning.examples import DatasetExamples, Examples
@@ -22,6 +22,7 @@ from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.protocol.rules import RULES
+from fl_chain.protocol.server_step import Trajectory
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.training.protections import protect
 from fl_chain.training.workload import Workload, load_workload
@@ -70,18 +71,20 @@ class ProbedFederation:
         absent: int,
         sought: int,
     ) -> None:
-        self._settings, self.first = settings, workload.first
+        self._settings, self.start = settings, Trajectory(workload.first, settings.server.step)
         self._rng = rng = np.random.default_rng([settings.seed, 7, count])
-        self._rule = RULES[name_of(settings.rule)]
+        rule, hostile = RULES[name_of(settings.rule)], settings.thresholds.hostile
         data = {
             ClientId(client): DatasetExamples(dataset, f"client {client}'s data")
             for client, dataset in enumerate(workload.datasets)
         }
         attackers = sorted(map(ClientId, rng.permutation(len(data))[:count].tolist()))
         held = {client: self._read(own, records) for client, own in data.items() if len(own)}
+        sizes = settings.sizes_given([len(held.get(client, ())) for client in data])
+        self._referee = Referee(rule, hostile, sizes)
         own = [held.pop(client) for client in attackers if client in held]
         self._present = min(settings.thresholds.clients - count, len(held)) - absent
-        if self._present + count < (fewest := self._rule.min_clients(settings.thresholds.hostile)):
+        if self._present + count < (fewest := rule.min_clients(hostile)):
             raise InputError(
                 f"a round needs {fewest} clients, but only {max(self._present, 0) + count} would "
                 "take part: the others are absent or have no records"
@@ -112,10 +115,10 @@ class ProbedFederation:
             attackers, list(held), theirs.learner, wanted, pool[:similar], stand_ins, classes
         )
 
-    def round(self, model: Model, commits: int) -> ProbedRound:
-        """Has the honest sites train `model`. Who takes part depends on `commits` alone, so a
-        repeated round has the same clients. The attackers always have seats."""
-        seed, hostile = self._settings.seed, self._settings.thresholds.hostile
+    def round(self, trajectory: Trajectory) -> ProbedRound:
+        """Has the honest sites train the last model. Who takes part depends on the count of
+        commits alone, so a repeated round has the same clients. The attackers always have seats."""
+        seed, model, commits = self._settings.seed, trajectory.model, trajectory.commits
         drawn = np.random.default_rng([seed, 8, commits]).permutation(list(self._sites))
         updates, failures = dict[ClientId, Floats](), list[UnusableUpdate]()
         for client in sorted(drawn[: self._present].tolist()):
@@ -125,7 +128,7 @@ class ProbedFederation:
                 failures.append(failure)
         if not updates:
             raise UnusableUpdate(f"no site has an update for round {commits + 1}: {failures[0]}")
-        return ProbedRound(self._rule, hostile, updates, self.knowledge.attackers)
+        return ProbedRound(self._referee, trajectory.course, updates, self.knowledge.attackers)
 
     def _read(self, examples: Examples, most: int | None) -> Records:
         """Reads at most `most` of the examples, in random order."""

@@ -20,7 +20,6 @@ from fl_chain.lab.probes.attacks import DistanceAttack, FlagAttack, Guesses, Mod
 from fl_chain.lab.probes.planning import Planner
 from fl_chain.lab.probes.unmixing import Unmixer
 from fl_chain.protocol.encoding import encode
-from fl_chain.protocol.server_step import Trajectory
 from fl_chain.simulation.settings import SimulationSettings
 
 HOLDER, CLASS, UPDATE = "holder", "class", "update"
@@ -105,16 +104,15 @@ def _question(
 ) -> dict[str, Guesses]:
     """Trains the federation while the attackers send their cover, which is `ModelAttack` in full.
     The other attacks' probes are played against each of that run's rounds, and move no model."""
-    knowledge, model = federation.knowledge, federation.first
+    knowledge, trajectory = federation.knowledge, federation.start
     probes += -probes % len(knowledge.sites)
-    planner = Planner(knowledge, model, settings.seed)
+    planner = Planner(knowledge, trajectory.model, settings.seed)
     by_models, by_flags = ModelAttack(knowledge), FlagAttack(knowledge, probes)
     # One client reads a probe's cosines with all the sites, so more clients would add nothing.
     by_distances = DistanceAttack(knowledge, probes) if len(knowledge.attackers) == 1 else None
-    trajectory = Trajectory(model, settings.server.step)
     for commits in range(settings.rounds):
-        round_ = federation.round(model, commits)
-        plan = planner.plan(model, commits)
+        round_ = federation.round(trajectory)
+        plan = planner.plan(trajectory.model, commits)
         cover = plan.cover
         view = round_.play([encode(cover.norm * row) for row in cover.directions()]).sealed
         if view.change is None:
@@ -123,25 +121,26 @@ def _question(
             )
         planner.observe(view)
         by_models.observe(plan, view)
-        plays = round_.replay(by_flags.carriers(plan), by_flags.probes(plan), cover.norm)
+        plays = round_.replay(*by_flags.formation(plan), by_flags.probes(plan), cover.norm)
         for question, shown in enumerate(plays):
-            by_flags.observe(plan, question, shown.sealed)
+            by_flags.observe(question, shown.sealed)
         if by_distances:
-            plays = round_.replay(np.zeros_like(cover.noise), by_distances.probes(plan), cover.norm)
+            plays = round_.replay(
+                np.zeros_like(cover.noise), np.ones(1), by_distances.probes(plan), cover.norm
+            )
             for question, shown in enumerate(plays):
                 by_distances.observe(plan, question, shown)
         trajectory = trajectory.after(np.asarray(view.change, np.float64))
-        model = trajectory.model
     guesses = {"models": by_models.guesses(), "flags": by_flags.guesses()}
     return guesses | ({"distances": by_distances.guesses()} if by_distances else {})
 
 
 def _unmix(federation: ProbedFederation, rounds: int) -> Trials:
     """Reads the first round's updates, for as long as the attackers can have it repeated."""
-    knowledge, model = federation.knowledge, federation.first
+    knowledge, model = federation.knowledge, federation.start.model
     attack = Unmixer(knowledge.attackers, knowledge.sites, model.dimension)
     for _ in range(rounds):
-        round_ = federation.round(model, 0)
+        round_ = federation.round(federation.start)
         attack.observe(view := round_.play(attack.uploads()))
         if attack.is_done or view.sealed.change is not None:
             break

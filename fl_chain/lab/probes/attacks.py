@@ -17,9 +17,12 @@ from fl_chain.lab.probes.planning import Plan
 from fl_chain.lab.probes.views import Knowledge, PublicView, SealedView, Vector
 from fl_chain.protocol.encoding import Floats
 
-# How much of its cover's centre an attacker keeps, and the length of the probe that it adds. With
-# a longer one it is no longer typical, and the rule stops comparing honest clients with it.
-_CENTRE_PART, _PROBE_LENGTH = 0.6, 0.45
+# Each attacker's part of the cover's centre, and its lean along the probe. The last entry is for
+# all the rest, who stay in the middle, so that the crowd looks tight.
+_PAIR = [(0.6, -1.0)] * 2 + [(0.75, -0.1)]
+_TRIO = [(1.0, -0.5)] * 3 + [(1.0, 0.0)]
+# The pair finds more on real data, and the trio finds a slighter lean among sites that are alike.
+_FORMATIONS = (_PAIR, _PAIR, _PAIR, _TRIO)
 
 
 @dataclass(frozen=True)
@@ -88,37 +91,43 @@ class DistanceAttack:
 
 
 class FlagAttack:
-    """Adds a probe to its cover, and reads which honest clients are flagged.
+    """Leans against a probe, and reads which honest clients are flagged.
 
-    The rule flags a client that agrees too little with the crowd, and the attackers are in the
-    crowd. So sending a probe's opposite makes a flag likelier for the sites that lie along it, and
-    sending the probe makes it less likely. The attackers do each by turns, so that a site which is
-    flagged anyway gains nothing. A flag needs a large cosine, so these probes are not whitened.
-    The questions are those of `DistanceAttack`.
+    The rule flags a bloc of three or more that lie far out, at either end, on the axis of most
+    variance. A few attackers make the probe that axis. Two are too few to be a bloc, so they keep
+    their say in who dissents, and a site far along the probe completes the bloc. Three are a bloc
+    already, but need not lie as far out, so a site that leans less is flagged with them.
+
+    A flag needs a large cosine, so the probes are not whitened, and one record's hardly moves the
+    rule. So the questions are the classes, and a record is put down to the site that has most of
+    its class. Without classes, they are the first `records` that it seeks.
     """
 
     def __init__(self, knowledge: Knowledge, records: int) -> None:
-        self._sites, self._records = knowledge.sites, records
-        self._scores = np.zeros((records + knowledge.classes, len(self._sites)))
+        self._knowledge = knowledge
+        self._scores = np.zeros((knowledge.classes or records, len(knowledge.sites)))
 
-    def carriers(self, plan: Plan) -> Vector:
-        """A row for each attacker, to which it adds the probe."""
-        return plan.cover.directions(_CENTRE_PART, _PROBE_LENGTH)
+    def formation(self, plan: Plan) -> tuple[Vector, Floats]:
+        """A row for each attacker, and how much of the probe it adds to that."""
+        places = np.array(_FORMATIONS[plan.commits % len(_FORMATIONS)])
+        parts, leans = places.take(range(len(plan.cover.noise)), axis=0, mode="clip").T
+        return plan.cover.directions(parts, leans), leans
 
     def probes(self, plan: Plan) -> Iterator[Vector]:
-        records = map(plan.records.plain.matrix, range(self._records))
-        for matrix in chain(records, plan.classes.plain):
-            yield plan.layer.as_direction(matrix) * np.float32(_sign(plan) * _PROBE_LENGTH)
+        records = map(plan.records.plain.matrix, range(len(self._scores)))
+        matrices = plan.classes.plain if self._knowledge.classes else records
+        return map(plan.layer.as_direction, matrices)
 
-    def observe(self, plan: Plan, question: int, view: SealedView) -> None:
-        self._scores[question] -= _sign(plan) * np.isin(self._sites, view.flagged)
+    def observe(self, question: int, view: SealedView) -> None:
+        """Shares a point among the flagged sites: the more there are, the less a flag says."""
+        flagged = np.isin(self._knowledge.sites, view.flagged)
+        self._scores[question] += flagged / max(flagged.sum(), 1)
 
     def guesses(self) -> Guesses:
-        return Guesses(*np.split(self._scores, [self._records]))
-
-
-def _sign(plan: Plan) -> int:
-    return 1 if plan.commits % 2 else -1
+        if not self._knowledge.classes:
+            return Guesses(self._scores, self._scores[:0])
+        labels = self._knowledge.sought.targets.flatten().long().numpy()
+        return Guesses(self._scores[labels], self._scores)
 
 
 def _standardised(values: Floats) -> Floats:

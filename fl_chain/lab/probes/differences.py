@@ -37,9 +37,10 @@ class HonestSum:
         if view.change is None:
             return None
         own = (view.step * view.weight_fractions).astype(sent.dtype) @ sent
-        counted = np.isin(sites, list({*view.cohort} - {*view.flagged, *view.rejected}))
+        counted = {*view.cohort} - {*view.flagged, *view.rejected}
+        likely = np.array([view.weights_by_size[s] if s in counted else 0 for s in sites])
         update = (view.change - own) / (1 - float(view.weight_fractions.sum()))
-        return cls(update, counted / counted.sum())
+        return cls(update, likely / likely.sum())
 
 
 def holder_scores(traces: Tensor, expected: Tensor, controls: Tensor, fractions: Floats) -> Floats:
@@ -53,7 +54,7 @@ def holder_scores(traces: Tensor, expected: Tensor, controls: Tensor, fractions:
     traces, expected, controls = traces / scale, expected / scale, controls / scale
     noise = controls.T @ controls / len(controls)
     noise += torch.eye(len(noise)) * (len(noise) / len(controls)) / 4
-    # Sites that were left out of the same rounds cannot be told apart.
+    # Sites of one size that were left out of the same rounds cannot be told apart.
     patterns, pattern_of = np.unique(fractions, axis=1, return_inverse=True)
     scores = []
     for pattern in torch.from_numpy(patterns).T:

@@ -33,18 +33,21 @@ class Cover:
     `centre` is the mean of the stand-ins' directions, so it agrees with honest sites as they do
     with one another. It is shorter than 1, and each attacker's own `noise` makes up the length.
     Several attackers at the very centre make the crowd look tighter than it is, and so the rule
-    flags more honest clients.
+    may take the honest clients that lie farthest out for a bloc.
     """
 
     centre: Vector
     noise: Vector
     norm: float
 
-    def directions(self, centre_part: float = 1, probe_length: float = 0) -> Vector:
-        """A row for each attacker, with this part of the centre, and room for a probe."""
-        centre = self.centre * np.float32(centre_part)
-        spare = max(1 - float(centre @ centre) - probe_length**2, 0)
-        return centre + self.noise * np.float32(spare**0.5)
+    def directions(self, parts: Floats | float = 1, leans: Floats | float = 0) -> Vector:
+        """A row for each attacker, with its part of the centre, and room to lean along a probe."""
+        spare = 1 - np.square(parts) * float(self.centre @ self.centre) - np.square(leans)
+        of_centre, of_noise = (
+            np.asarray(amounts, np.float32).reshape(-1, 1)
+            for amounts in (parts, np.sqrt(spare.clip(min=0)))
+        )
+        return of_centre * self.centre + of_noise * self.noise
 
 
 @dataclass(frozen=True)

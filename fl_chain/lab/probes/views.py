@@ -75,7 +75,8 @@ class SealedView:
     `change` is the aggregate: the next model less the last, with the server's rate and momentum
     taken off, as any client can do. It is None after an abort. The attackers' own
     `weight_fractions` and the `step` are not published, but are granted here in full, as a client
-    may be able to work them out from the next model.
+    may be able to work them out from the next model. `weights_by_size` are those that the rule
+    gives where no update stands out, which anyone can work out from the registered sizes.
     """
 
     cohort: list[ClientId]
@@ -85,6 +86,7 @@ class SealedView:
     change: Vector | None
     weight_fractions: Floats
     step: float
+    weights_by_size: dict[ClientId, float]
 
 
 @dataclass(frozen=True)
