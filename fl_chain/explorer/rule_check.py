@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from fl_chain.chain import development
+from fl_chain.chain.abi import SHIPPED, Artifact
 from fl_chain.chain.anvil import run_anvil
 from fl_chain.chain.bytecode import outside_reads
 from fl_chain.chain.node import Node, RpcError, address_from, to_hex
 from fl_chain.chain.private_rule import private_judge
-from fl_chain.chain.releases import is_released
+from fl_chain.chain.releases import is_released, runtime_codes
 from fl_chain.chain.rule import RuleContract
 from fl_chain.errors import ChainError
 from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import Signed
+from fl_chain.protocol.parameters import VERSION_1
 from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.weighing import Judge
 
@@ -31,7 +33,10 @@ class RuleCheck:
         self._is_sealed, self._code = history.kind.sealed, node.code(self._address)
         named = RULES.get(history.rule)
         is_known = named and is_released(named.contract, self._code)
-        self.twin = None if is_known else named
+        self.twin: Judge | None = None if is_known else named
+        if named and self.twin and history.kind == VERSION_1:  # whose rules have no twins here
+            code, *_ = runtime_codes(Artifact(named.contract, SHIPPED / "v1"))
+            self.twin = private_judge(code, self._address, self._federation)
 
     def judges(self, block: int) -> dict[str, Judge]:
         """The judges of a verdict given in this block, under the names that a report uses."""

@@ -109,6 +109,8 @@ class LocalFederation:
             raise InputError(f"distances must be public or sealed, not {distances!r}")
         self._sealed = distances == "sealed"
         self._secrets = SealedSecrets(secrets) if self._sealed and secrets else None
+        # The last round whose notes have been read from the chain, and the memory after it.
+        self._remembered = (0, Memory())
         self._confirmations, self._consent = confirmations, AnyTerms(server_step)
         self.sizes = as_sizes(sizes, clients)
         self._artifacts = Path(artifacts)

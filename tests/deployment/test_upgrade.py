@@ -9,6 +9,7 @@ from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.roster import RosterContract
 from fl_chain.chain.state import Phase
 from fl_chain.errors import Reverted
+from fl_chain.protocol.memory import NO_MEMORY
 from tests.deployment.cluster import Cluster
 
 
@@ -30,7 +31,7 @@ def test_parties_follow_to_new_contracts_without_a_restart_and_never_go_back(tmp
         first = new.round_log(last.round + 1)
         assert new.past(last.round + 1).phase == Phase.COMMITTED
         assert first.args("RoundOpened")[0]["modelHash"] == last.model_hash
-        assert first.args("VerdictFixed")[0]["memoryHash"] == old.sealed_status(last).memory_hash
+        assert first.args("VerdictFixed")[0]["memoryHash"] == NO_MEMORY  # as the rule is another
         assert any(old.sealed_status(last).memory_hash)
         assert (sorted(status.seating.ids), len(first.cohort)) == ([0, 1, 3, 4, 5, 6], 6)
         assert (new.registry.rule().name(), old.status().round) == ("mean", last.round)

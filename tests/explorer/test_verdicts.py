@@ -138,6 +138,7 @@ def test_other_code_under_the_name_spectral_fails_by_its_verdicts(tmp_path):
         assert report.mismatches == [
             "round 1: the rule's twin flags [0, 1], but the chain []",
             f"round 1: {WRONG_WEIGHTS} twin's",
+            "round 1: the notes on the chain are not the rule's twin's",
         ]
 
 
