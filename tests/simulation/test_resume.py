@@ -10,6 +10,7 @@ from torch import nn
 import fl_chain
 from fl_chain import InputError
 from fl_chain.protocol.rules import RULES
+from fl_chain.protocol.spectral_notes import Common
 from fl_chain.simulation.run_folder import RunFolder
 from tests.learning.toys import CLIENTS, train
 
@@ -92,11 +93,11 @@ def test_a_sealed_run_equals_a_public_one_and_resumes_with_its_rules_memory(tmp_
         return [r.model_hash for r in result.rounds]
 
     def remembering(cohort):
-        remembered.append(cohort.memory.get(0, b""))
-        return replace(spectral.twin(cohort), memory={0: remembered[-1] + b"."})
+        remembered.append(Common.unpack(cohort.notes.common).clock)
+        return spectral.twin(cohort)
 
     def photograph(descriptor):
-        if b"." in remembered:
+        if 1 in remembered:
             stills.append(shutil.copytree(tmp_path / "run", tmp_path / str(len(stills))))
         fsync(descriptor)
 
@@ -110,7 +111,7 @@ def test_a_sealed_run_equals_a_public_one_and_resumes_with_its_rules_memory(tmp_
 
     # Killed once the second round's memory is stored but its chain is not; and not killed.
     early = next(s for s in stills if list(s.glob("secrets/memory/2-*")))
-    for folder, found in ((early, {b".", b".."}), (tmp_path / "run", {b".."})):
+    for folder, found in ((early, {1, 2}), (tmp_path / "run", {2})):
         remembered.clear()
         assert hashes(run(folder, rounds=3, resume=True, distances="sealed")) == public
         assert set(remembered) == found

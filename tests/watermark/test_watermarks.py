@@ -253,7 +253,7 @@ def test_with_everything_on_the_marks_verify_and_the_audit_passes(tmp_path, monk
 
     monkeypatch.setattr(LocalFederation, "publish", with_a_liar)
     given = settings(clients=7, rounds=22, train__steps=20, train__batch=16, watermark__owners=2)
-    given += settings(attack__name="label-flip", attack__fraction=0.15, leakage__kappa=50)
+    given += settings(attack__name="sign-flip", attack__fraction=0.15, leakage__kappa=50)
     assert "2 of 2 watermarks verify" in command("simulate", *given, "--out", tmp_path)[1]
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert all(set(r["flagged"]) >= set(summary["attackers"]) for r in summary["rounds"])
