@@ -98,7 +98,7 @@ def test_a_successor_goes_on_with_the_model_the_numbers_and_any_memory(table, rn
 def test_another_rule_gets_none_of_the_memory(table):
     table.play_to(COMMITTED)
     table = copy.copy(table)
-    table.rule = brownie.MultiKrum.deploy(table.by_owner)
+    table.rule = brownie.Spectral.deploy(table.by_owner)
     roster = next_roster(table)
     table.roster.retire(roster, table.by_owner)
     status = take_over(table, roster).sealed_status

@@ -144,7 +144,7 @@ def test_the_last_agreed_enrolment_is_taken_for_two_more_commits_only(cluster, t
         consent.approve(replace(status, round=4, commits=3))
 
 
-def commit_with_own_members(cluster, kept_edges=0, updates=(1,)):
+def commit_with_own_members(cluster, kept_edges=0):
     """The owner swaps in clients and edges of its own, commits a model, and amends back."""
     owner, contract = cluster.identities["owner"], cluster.contract
     honest = contract.registry.membership()
@@ -157,8 +157,7 @@ def commit_with_own_members(cluster, kept_edges=0, updates=(1,)):
     restored = Restored(contract.address, Parties(owner, edges, clients))
     with LocalFederation(6, rpc=cluster.anvil.url, restored=restored) as federation:
         federation.publish(FIRST)
-        for update in updates:
-            federation.aggregate([np.full(3, update)] * 6)
+        federation.aggregate([np.ones(3)] * 6)
     contract.registry.amend(owner, honest)
     contract.open_round(owner)
     return contract.status()
@@ -177,7 +176,9 @@ def test_a_model_that_the_owners_own_edges_committed_is_refused(cluster, tmp_pat
     assert consent.approve(status) == ()
 
 
-def test_so_is_the_approved_model_once_those_edges_have_committed_it_again(cluster, tmp_path):
+def test_so_is_the_approved_model_once_those_edges_have_committed_it_again(
+    cluster, tmp_path, monkeypatch
+):
     """The owner would have chosen the last step, and the rule's memory."""
     _, consent = consent_of(cluster, tmp_path)
     owner, contract = cluster.identities["owner"], cluster.contract
@@ -187,7 +188,8 @@ def test_so_is_the_approved_model_once_those_edges_have_committed_it_again(clust
     development.skip_time(contract.node, 2 * sum(astuple(before.seating.deadlines)))
     contract.advance(owner, before.round)
 
-    status = commit_with_own_members(cluster, updates=(1, -1))
+    monkeypatch.setattr(Model, "moved_by", lambda model, *_, **__: model)
+    status = commit_with_own_members(cluster)
     assert status.model_hash == before.model_hash
     with pytest.raises(Refusal, match="5 edges that are not in the file"):
         consent.approve(status)
