@@ -124,7 +124,8 @@ class RoundLog:
         for args in self.args("WeightsFixed"):
             integers = args["weights"]
             # Version 1 says only that the largest were lowered.
-            largest = [s for s, w in enumerate(integers) if args["capped"] and w == max(integers)]
+            cap = max(integers) if args["capped"] else None
+            largest = [seat for seat, weight in enumerate(integers) if weight == cap]
             capped = self._last("WeightsCapped", "clients", largest)
             return Weights(integers, args["step"], tuple(capped))
         return None
@@ -134,7 +135,8 @@ class RoundLog:
         if not (written := self._last("NotesWritten", "notes", b"")):
             return before
         common, *notes = map(int.from_bytes, cut(written, 32))
-        accepted = [seating.id_of(seat) for seat in self.cohort if seat not in self.rejected]
+        rejected = self.rejected
+        accepted = [seating.id_of(seat) for seat in self.cohort if seat not in rejected]
         return before.after(accepted, Notes(common, notes))
 
     @property

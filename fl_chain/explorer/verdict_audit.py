@@ -96,8 +96,9 @@ def _public(past: Round, name: str, rule: Judge, memory: Memory) -> Generator[st
     if expected.flags.keys() == log.flags.keys() and expected.flags != log.flags:
         yield f"{name} flags {seating.ids_of(log.flags)} too, but with other scores"
     ours, theirs = expected.weights, log.weights
-    if ours and theirs and seating.kind.version == 1:  # which does not say whom it capped
-        ours = replace(ours, capped=ours.capped and (theirs.capped or ours.capped))
+    # Version 1 says whether it capped, but not whom.
+    if seating.kind.version == 1 and ours and ours.capped and theirs and theirs.capped:
+        ours = replace(ours, capped=theirs.capped)
     if ours != theirs:
         yield f"the weights or the step on the chain are not {name}'s"
     if expected.weights and expected.memory != log.memory_after(seating, memory):

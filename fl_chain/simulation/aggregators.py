@@ -26,7 +26,10 @@ class Aggregator(Protocol):
     """Holds a simulation's model, and turns each round's updates into the next one."""
 
     trajectory: Trajectory
-    sizes: Sequence[int]
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """Each client's size, by id."""
 
     def invited(self) -> list[ClientId]:
         """The clients invited to the next round, in the order of their seats."""
@@ -57,9 +60,12 @@ class PrivateAggregator:
 
     def __init__(self, federation: LocalFederation, start: Trajectory) -> None:
         self._federation, self.trajectory = federation, start
-        self.sizes: Sequence[int] = federation.sizes
         federation.publish(start.model, start.previous)
         self._status = federation.contract.status()
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return self._federation.sizes
 
     def invited(self) -> list[ClientId]:
         return self._federation.invited(self._status)
@@ -72,7 +78,6 @@ class PrivateAggregator:
 
     def register(self, sizes: list[int]) -> None:
         self._federation.register(sizes)
-        self.sizes = sizes
 
     def play(
         self, updates: Mapping[ClientId, Floats | UnusableUpdate], context: Context
@@ -96,7 +101,7 @@ class PlaintextAggregator:
         sizes: Sequence[int],
         memory: Memory,
     ) -> None:
-        self._defence, self.trajectory, self._round = defence, start, start.commits
+        self._defence, self.trajectory = defence, start
         self.sizes, self.memory = sizes, memory
         self._counts = settings.clients, settings.thresholds.clients
 
@@ -105,7 +110,9 @@ class PlaintextAggregator:
         return self.trajectory.model
 
     def invited(self) -> list[ClientId]:
-        return list(map(ClientId, draw(*self._counts, self._model.hash, self._round + 1)))
+        return list(
+            map(ClientId, draw(*self._counts, self._model.hash, self.trajectory.commits + 1))
+        )
 
     def model_of(self, client: ClientId) -> Model:
         return self._model
@@ -119,8 +126,7 @@ class PlaintextAggregator:
     def play(
         self, updates: Mapping[ClientId, Floats | UnusableUpdate], context: Context
     ) -> RoundRecord:
-        start = time.perf_counter()
-        self._round += 1
+        start, number = time.perf_counter(), self.trajectory.commits + 1
         sent, reasons = {}, {}
         for client, update in updates.items():
             try:
@@ -137,9 +143,7 @@ class PlaintextAggregator:
                 np.array(list(sent.values())), about(self, list(sent), context)
             )
         except RoundFailed as cause:
-            raise RoundFailed(
-                f"round {self._round} was aborted: {cause}{list_by(reasons)}"
-            ) from None
+            raise RoundFailed(f"round {number} was aborted: {cause}{list_by(reasons)}") from None
         if aggregate.update.shape != (self._model.dimension,):
             wanted, given = self._model.dimension, aggregate.update.shape
             raise InputError(f"the rule must give {wanted} values, not shape {given}")
@@ -150,7 +154,7 @@ class PlaintextAggregator:
         if aggregate.weight_fractions is not None:
             fractions[[client in sent for client in updates]] = aggregate.weight_fractions
         return RoundRecord(
-            round=self._round,
+            round=number,
             model_hash=self._model.hash.hex(),
             invited=list(updates),
             flagged=sorted(clients[position] for position in aggregate.flagged),
