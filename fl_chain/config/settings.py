@@ -161,6 +161,9 @@ class DataSettings(Section):
     ignore: Names = ()
     categorical: Names = ()
     decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_decimal_mark)] = None
+    encoding: str | None = Field(default=None, coerce_numbers_to_str=True)
+    sheet: str | None = Field(default=None, coerce_numbers_to_str=True)
+    columns: Names = ()
     image_size: Count | None = Field(default=None, ge=1, le=4096)
     schema_file: Annotated[str | None, BeforeValidator(lambda v: v and str(v))] = Field(
         default=None, alias="schema"

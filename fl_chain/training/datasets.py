@@ -18,6 +18,7 @@ from fl_chain.errors import InputError
 from fl_chain.learning.data.idx import mnist_folder
 from fl_chain.learning.data.images import visible
 from fl_chain.learning.data.inference import SchemaOptions, infer_schema
+from fl_chain.learning.data.options import ReadOptions
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.data.source import TABLE_SUFFIXES, Source, read_source
 from fl_chain.learning.data.splits import SPLITS, Indices
@@ -102,7 +103,7 @@ def _read_sources(
     data = settings.data
     label, columns = (schema.label, schema.columns) if schema else (data.label, [])
     return [
-        read_source(path, label, columns, data.decimal, notes)
+        read_source(path, label, columns, ReadOptions.of(data), notes)
         for name in names
         for path in _expand(name_of(name))
     ]

@@ -2,6 +2,8 @@
 
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +20,39 @@ _TARGETS = {"y", "labels", "label", "targets", "target", "arr1"}
 
 def read_npz(path: Path) -> tuple[Pair, Pair | None]:
     """Reads the training inputs and targets, and the test ones if the file has them."""
+    with _opened(path) as arrays:
+        train = _pair(path, arrays, "train") or _pair(path, arrays, "")
+        if train is None:
+            raise InputError(
+                f"{path} has {', '.join(arrays) or 'no arrays'}: name them x and y, or "
+                "x_train, y_train, x_test and y_test"
+            )
+        return train, _pair(path, arrays, "test")
+
+
+def read_npz_inputs(path: Path, notes: list[str]) -> NDArray[Any]:
+    """Reads the inputs to predict for: the file's only array, else `x`, else `x_test`."""
+    with _opened(path) as arrays:
+        names = list(arrays)
+        if len(names) != 1:
+            names = _named(arrays, "", _INPUTS) or _named(arrays, "test", _INPUTS)
+        if len(names) != 1:
+            raise InputError(f"{path} has {', '.join(arrays) or 'no arrays'}: name the inputs x")
+        if others := [name for name in arrays if name not in names]:
+            notes.append(f"{path}: read {names[0]}, and left out {', '.join(others)}")
+        inputs = _array(path, arrays, names[0])
+    if inputs.dtype.kind not in "fiub":
+        raise InputError(f"{path} must hold real numbers, not {inputs.dtype}")
+    return inputs[:, None] if inputs.ndim == 1 else inputs
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         if not zipfile.is_zipfile(path):
             raise ValueError("it is not a zip archive, as numpy.savez writes")
         with np.load(path, allow_pickle=False) as arrays:
-            train = _pair(path, arrays, "train") or _pair(path, arrays, "")
-            if train is None:
-                raise InputError(
-                    f"{path} has {', '.join(arrays) or 'no arrays'}: name them x and y, or "
-                    "x_train, y_train, x_test and y_test"
-                )
-            return train, _pair(path, arrays, "test")
+            yield arrays
     except InputError:
         raise
     except Exception as error:  # zipfile, zlib and numpy's parser each have several kinds
@@ -56,11 +80,7 @@ def as_inputs(array: NDArray[Any], name: str) -> NDArray[Any]:
 def _pair(path: Path, arrays: Any, part: str) -> Pair | None:
     """Finds the inputs and targets of `part` ("train", "test" or "") by their usual names. Returns
     None if the file has neither."""
-    by_key = {re.sub(r"[\W_]", "", name.lower()): name for name in arrays}
-    found = [
-        [name for key, name in by_key.items() if part in key and key.replace(part, "") in role]
-        for role in (_INPUTS, _TARGETS)
-    ]
+    found = [_named(arrays, part, role) for role in (_INPUTS, _TARGETS)]
     if found == [[], []]:
         return None
     if list(map(len, found)) != [1, 1]:
@@ -73,6 +93,11 @@ def _pair(path: Path, arrays: Any, part: str) -> Pair | None:
         raise InputError(f"{path} must hold real numbers, not {inputs.dtype} and {targets.dtype}")
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
     return inputs, targets[:, 0] if targets.shape[1:] == (1,) else targets
+
+
+def _named(arrays: Any, part: str, role: set[str]) -> list[str]:
+    keys = {name: re.sub(r"[\W_]", "", name.lower()) for name in arrays}
+    return [name for name, key in keys.items() if part in key and key.replace(part, "") in role]
 
 
 def _array(path: Path, arrays: Any, name: str) -> NDArray[Any]:

@@ -48,6 +48,17 @@ def list_images(folder: Path, notes: list[str]) -> tuple[NDArray[Any], NDArray[n
     return np.array(files, object), np.array(classes, np.str_)
 
 
+def list_unlabelled(path: Path, notes: list[str]) -> NDArray[Any]:
+    """Lists the image files at any depth under `path`, which may itself be one."""
+    found = list(_walk(path))
+    files = [file for file in found if file.suffix.lower() in SUFFIXES]
+    if not files:
+        raise InputError(f"{path} holds no image: give a folder of images, or one file")
+    if others := [file for file in found if file.suffix.lower() not in SUFFIXES]:
+        notes.append(f"{path}: left out {len(others)} files, such as {others[0]}")
+    return np.array(files, object)
+
+
 def common_shape(files: Sequence[Path], side: int | None) -> tuple[int, int, int]:
     """Chooses the channels, height and width that all the images are converted to.
 

@@ -1,6 +1,8 @@
 """The schema, which makes all clients encode their data alike: the features in order, their
 scaling, and the classes."""
 
+from collections.abc import Iterator
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,13 +17,17 @@ from torch.utils.data import Dataset, TensorDataset
 from fl_chain.errors import InputError
 from fl_chain.learning.data.arrays import as_inputs
 from fl_chain.learning.data.images import ImageFiles
-from fl_chain.learning.data.source import Source, read_source
+from fl_chain.learning.data.options import ReadOptions
+from fl_chain.learning.data.source import Source, read_unlabelled
 from fl_chain.learning.data.table import Table, Texts, key_of
 from fl_chain.learning.evidence import in_unit, last_activation
 from fl_chain.learning.reading import Reading
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model
 from fl_chain.runs import committed_path
+
+# `encode` gives at most this many examples at once, and fewer if they hold more values than that.
+_BATCH_ROWS, _BATCH_VALUES = 4096, 2**22
 
 
 class _Strict(BaseModel):
@@ -149,8 +155,21 @@ class Schema(_Strict):
         """Reads a table and encodes its rows as the model's inputs. The table needs no label."""
         if not self.features:
             raise InputError("this schema is not a table's")
-        source, _ = read_source(Path(path), None, self.columns, decimal, [])
+        source = read_unlabelled(Path(path), self.columns, ReadOptions(decimal=decimal), [])
         return self._inputs(source, [])
+
+    def encode(self, source: Source, notes: list[str]) -> Iterator[Tensor]:
+        """Yields the model's inputs for all of a source's examples, in order and in batches. It
+        needs no labels."""
+        self._check_kind(source)
+        size = min(_BATCH_ROWS, 1 + _BATCH_VALUES // prod(self.input_shape))
+        if isinstance(source.inputs, np.ndarray) and source.kind == "images":
+            for start in range(0, len(source), size):
+                files = source.inputs[start : start + size].tolist()
+                images = ImageFiles(files, torch.empty(len(files)), self.shape)
+                yield torch.stack([images[index][0] for index in range(len(files))])
+        elif len(source):
+            yield from torch.split(self._inputs(source, notes), size)
 
     def predictions(self, outputs: Tensor, probabilities: bool | None = None) -> list[Any]:
         """Decodes a model's outputs into classes, or into values in the label's own units.
@@ -170,12 +189,16 @@ class Schema(_Strict):
         """Encodes a source as a torch dataset of inputs and targets."""
         if len(source) == 0:
             return TensorDataset(torch.empty(0, *self.input_shape), torch.empty(0))
-        if (source.kind == "table") != bool(self.features):
-            raise InputError(f"{source.name} holds {source.kind}, which the schema is not for")
+        self._check_kind(source)
         targets = torch.from_numpy(self._targets(source))
         if isinstance(source.inputs, np.ndarray) and source.kind == "images":
             return ImageFiles(source.inputs.tolist(), targets, self.shape)
         return TensorDataset(self._inputs(source, notes), targets)
+
+    def _check_kind(self, source: Source) -> None:
+        is_fit = (source.kind == "table") == bool(self.features)
+        if not is_fit or (source.kind == "images" and len(self.shape) != 3):
+            raise InputError(f"{source.name} holds {source.kind}, which the schema is not for")
 
     def _inputs(self, source: Source, notes: list[str]) -> Tensor:
         if isinstance(source.inputs, Table):

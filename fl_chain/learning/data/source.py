@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
-from fl_chain.learning.data.arrays import read_npz
+from fl_chain.learning.data.arrays import read_npz, read_npz_inputs
 from fl_chain.learning.data.idx import is_idx_folder, read_idx
-from fl_chain.learning.data.images import list_images, visible
+from fl_chain.learning.data.images import SUFFIXES, list_images, list_unlabelled, visible
+from fl_chain.learning.data.options import ReadOptions
 from fl_chain.learning.data.splits import Indices
 from fl_chain.learning.data.table import Table
 from fl_chain.learning.data.table_files import read_table
@@ -24,19 +25,31 @@ class Source:
     """The examples of one file or folder.
 
     `inputs` is either a table, which holds its own labels, or an array of numbers or of images'
-    paths, whose labels are in `labels`.
+    paths, whose labels are in `labels`. `rows` says which of the file's examples a selection holds.
     """
 
     name: str
     inputs: Table | NDArray[Any]
     labels: NDArray[Any] | None = None
+    rows: Indices | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def __getitem__(self, rows: Indices) -> "Source":
         labels = None if self.labels is None else self.labels[rows]
-        return Source(self.name, self.inputs[rows], labels)
+        own = rows if self.rows is None else self.rows[rows]
+        return Source(self.name, self.inputs[rows], labels, own)
+
+    def ids(self) -> tuple[str, list[str]]:
+        """Returns what tells the examples apart, as a column's name and a text for each: a table's
+        id column or else each row's line, an image's path within the folder, or an index."""
+        if isinstance(self.inputs, Table):
+            return self.inputs.ids()
+        if self.kind == "images":
+            root = Path(self.name) if Path(self.name).is_dir() else Path(self.name).parent
+            return "file", [path.relative_to(root).as_posix() for path in self.inputs]
+        return "index", list(map(str, range(len(self)) if self.rows is None else self.rows))
 
     @property
     def kind(self) -> str:
@@ -46,12 +59,12 @@ class Source:
 
 
 def read_source(
-    path: Path, label: str | None, names: Collection[str], mark: str | None, notes: list[str]
+    path: Path, label: str | None, names: Collection[str], options: ReadOptions, notes: list[str]
 ) -> tuple[Source, Source | None]:
     """Reads the examples at `path`, and its test set if it has its own.
 
-    For a table, `label` and `names` are the columns to expect, `mark` is the decimal mark if the
-    user has set one, and rows without a label are skipped. What is skipped is reported in `notes`.
+    For a table, `label` and `names` are the columns to expect, and rows without a label are
+    skipped. What is skipped is reported in `notes`.
     """
     name, suffix = str(path), path.suffix.lower()
     if path.is_dir() and is_idx_folder(path):
@@ -70,7 +83,7 @@ def read_source(
     if suffix not in TABLE_SUFFIXES:
         raise InputError(f"cannot read {path}: save it as .csv, .parquet or .npz")
 
-    table = read_table(path, [*names, *filter(None, [label])], mark, notes)
+    table = read_table(path, [*names, *filter(None, [label])], options.decimal, notes)
     if label and len(table):
         labelled = table.filled(label)
         if not labelled.all():
@@ -80,3 +93,19 @@ def read_source(
             )
         table = table[np.flatnonzero(labelled)]
     return Source(name, table), None
+
+
+def read_unlabelled(
+    path: Path, names: Collection[str], options: ReadOptions, notes: list[str]
+) -> Source:
+    """Reads examples to predict for: every row of a table with the columns `names`, the inputs of
+    an `.npz`, every image under a folder, or one image. Labels, if there are any, are not read."""
+    name, suffix = str(path), path.suffix.lower()
+    if path.is_dir() and is_idx_folder(path):
+        notes.append(f"{path}: read the t10k images alone")
+        return Source(name, read_idx(path, "t10k")[0])
+    if path.is_dir() or (path.is_file() and suffix in SUFFIXES):
+        return Source(name, list_unlabelled(path, notes))
+    if path.is_file() and suffix == ".npz":
+        return Source(name, read_npz_inputs(path, notes))
+    return read_source(path, None, names, options, notes)[0]

@@ -26,6 +26,12 @@ def key_of(name: str) -> str:
     return re.sub(r"[\s_]+", " ", normalize("NFKC", name)).strip().rstrip(".").casefold()
 
 
+def names_an_id(name: str) -> bool:
+    """Whether a column's name says that it identifies rows, as record_id and PassengerId do."""
+    words = key_of(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", name)).split()
+    return bool({*words[:1], *words[-1:]} & {"id", "uuid", "guid", "mrn"})
+
+
 def nearest(name: str, names: Iterable[str]) -> str:
     """Returns the one of `names` that is most like `name`, to suggest in an error."""
     by_key = {key_of(other): other for other in names}
@@ -157,6 +163,17 @@ class Table:
 
     def texts(self, name: str) -> Texts:
         return Texts.of(self._cells(name)).take(self.rows)
+
+    def ids(self) -> tuple[str, list[str]]:
+        """Returns the name and the exact text of the id column, or else each row's line."""
+        columns = {
+            n: pc.cast(c, pa.string()) for n, c in self.sheet.cells.items() if names_an_id(n)
+        }
+        counts = {name: len(cells.unique()) for name, cells in columns.items()}
+        name = max(counts, key=counts.__getitem__, default=None)
+        if name and 2 * counts[name] > len(self.sheet.lines):
+            return name, columns[name].take(self.rows).fill_null("").to_pylist()
+        return "row", self.sheet.lines[self.rows].astype(str).tolist()
 
     def describe(self, name: str, row: int | np.integer) -> str:
         """Says where a cell is and what it holds, for a message."""
