@@ -42,6 +42,7 @@ def simulate(
     train.ignore_index, train.collate, train.step, train.evaluate, train.function,
     train.device, data.source, data.split, data.label, data.test,
     data.holdout, data.ignore, data.categorical, data.decimal,
+    data.encoding, data.sheet, data.columns,
     data.image_size, data.schema, flower.client, flower.config.NAME, flower.node.NAME,
     attack.name, attack.fraction, attack.samples, watermark.owners,
     watermark.method, watermark.strength, watermark.triggers, leakage.kappa,
