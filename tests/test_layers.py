@@ -10,8 +10,8 @@ from tools.artifacts import ROOT
 
 # A folder imports only from those before it.
 LAYERS = [
-    *("errors", "assets", "sharing", "files", "keystore", "runs", "protocol", "model_files"),
-    *("chain", "config"),
+    *("errors", "assets", "sharing", "files", "keystore", "runs", "scores", "curves"),
+    *("protocol", "model_files", "chain", "config"),
     *("learning", "watermark", "training", "node", "network", "deployment", "explorer"),
     *("lab", "simulation", "experiments", "cli"),
 ]

@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from fl_chain.errors import InputError, RoundFailed
 from fl_chain.protocol.parameters import ClientId
+from fl_chain.scores import Scores
 from fl_chain.simulation.ray_cluster import connected
 from fl_chain.simulation.records import Run
 from fl_chain.simulation.settings import SimulationSettings
@@ -25,16 +26,11 @@ RESULTS = "runs.jsonl"
 _FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Metrics:
+@dataclass(frozen=True, kw_only=True)
+class Metrics(Scores):
     """One run in brief. Rates and weight fractions are means over its rounds; docs/lab.md lists the
     fields."""
 
-    accuracy: float | None = None
-    auc: float | None = None
-    r2: float | None = None
-    loss: float | None = None
-    perplexity: float | None = None
     backdoor: float | None = None
     trigger_accuracy: float | None = None
     hostile_weight: float | None = None
@@ -44,12 +40,12 @@ class Metrics:
     gas: float | None = None
     seconds: float | None = None
     error: str | None = None
-    metrics: dict[str, float | None] = field(default_factory=dict)
     curve: list[float] = field(default_factory=list)
 
     def columns(self) -> dict[str, float | str | None]:
         """Names its figures as a table does. A user's own score NAME is `metrics.NAME`."""
-        known = {k: v for k, v in asdict(self).items() if k not in ("curve", "metrics")}
+        fields = self.score_fields() | asdict(self)
+        known = {k: v for k, v in fields.items() if k not in ("curve", "metrics")}
         return known | {f"metrics.{name}": value for name, value in self.metrics.items()}
 
     @classmethod
@@ -66,12 +62,7 @@ class Metrics:
             if r.shares
         ]
         return cls(
-            accuracy=run.accuracy,
-            auc=run.auc,
-            r2=run.r2,
-            loss=run.loss,
-            perplexity=run.perplexity,
-            metrics=run.metrics,
+            **run.score_fields(),
             backdoor=rounds[-1].backdoor,
             trigger_accuracy=rounds[-1].trigger_accuracy,
             hostile_weight=fmean(weights) if weights and hostile else None,

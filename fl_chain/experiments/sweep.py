@@ -66,7 +66,7 @@ def _score_among(columns: list[str], wanted: str | None) -> str:
     figures = [name for name in columns if name != "error"]
     if wanted is None:
         own = (name for name in figures if name.startswith("metrics."))
-        preferred = ("r2", "perplexity", "accuracy", *own, "loss")
+        preferred = ("r2", "perplexity", "balanced_accuracy", "accuracy", *own, "loss")
         return next((name for name in preferred if name in figures), "accuracy")
     if wanted not in figures:
         raise InputError(f"no run has {wanted}: give --score one of {', '.join(figures)}")
@@ -79,7 +79,7 @@ def _chart(
     """Draws the heat map, and returns its numbers as a table. The first axis runs down and the
     others across; seeds are averaged."""
     down, *across = [key for key in grid if key != "seed"] or ["seed"]
-    in_percent = score in ("accuracy", "r2")
+    in_percent = score in ("accuracy", "balanced_accuracy", "recall", "r2")
     factor, unit, digits = (100, ", %,", 2) if in_percent else (1, "", 4)
     cells: dict[str, dict[str, list[float]]] = {}
     for point, value in zip(points, values, strict=True):

@@ -118,9 +118,10 @@ class FolderExplorer(Explorer):
         self._note = "From the run's record of its chain, which is being replayed on Anvil."
         history = Unsealer(KeysInFolder.find(folder)).unseal(History(Ledger.of_folder(folder)))
         rounds = (read_summary(folder) or {}).get("rounds", [])
-        name = "r2" if any(entry.get("r2") is not None for entry in rounds) else "accuracy"
+        known = (n for n in ("r2", "balanced_accuracy") for e in rounds if e.get(n) is not None)
+        name = next(known, "accuracy")
         scores = {e["round"]: e[name] for e in rounds if isinstance(e.get(name), float)}
-        title = folder.resolve().name
+        title, name = folder.resolve().name, name.replace("_", " ")
         super().__init__(Pages(history, title, lambda: self._note, scores=scores, score_name=name))
 
     def keep_up(self) -> None:

@@ -30,11 +30,12 @@ from fl_chain.learning.objective import Objective
 from fl_chain.learning.optimisers import Gradients, Stepper
 from fl_chain.learning.own_training import run_training
 from fl_chain.learning.reading import IGNORED
-from fl_chain.learning.scores import Scores, Tally
+from fl_chain.learning.scores import Evaluation, Scorer
 from fl_chain.learning.whole_loss import WholeLoss
 from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model, thawed
+from fl_chain.scores import Scores, own_scores
 
 _TRIAL_BATCH = 8
 
@@ -261,47 +262,62 @@ class Learner:
                 parameter.add_(part.view(parameter.shape).to(parameter.dtype))
         return self.update_in(self.module, model)
 
-    def score(self, model: Model, examples: Examples) -> Scores:
-        """Scores a model on a test set: by the recipe's `evaluate`, or else as it is trained."""
+    def score(self, model: Model, examples: Examples, threshold: float | None = None) -> Scores:
+        """Scores a model on a test set; see `evaluate`."""
+        return self.evaluate(model, examples, threshold).scores
+
+    def evaluate(
+        self, model: Model, examples: Examples, threshold: float | None = None
+    ) -> Evaluation:
+        """Scores a model as it is trained. Of two classes it predicts class 1 where that has a
+        probability above `threshold`, by default 0.5. The recipe's own `evaluate` replaces all
+        this, and gives scores alone."""
         recipe = self.recipe
         if recipe.evaluate:
             module = self.load(model)
             with self._isolated(), torch.no_grad():
-                return Scores.of(recipe.evaluate(module, examples.dataset), "train.evaluate")
-        scores = Scores()
+                given = recipe.evaluate(module, examples.dataset)
+                return Evaluation(own_scores(given, "train.evaluate"), len(examples))
+        evaluation = Evaluation(Scores(), 0)
         if objective := self.objective:
             # A batch of sequences, with a score for each word at each place, can fill the memory.
             is_large = objective.function == "model" or recipe.collate or self.padding
-            scores = self.test(
-                model, read_all(examples, recipe.batch if is_large else READING_BATCH)
-            )
+            batches = read_all(examples, recipe.batch if is_large else READING_BATCH)
+            evaluation = self._evaluate(model, batches, threshold)
         if not recipe.step:
-            return scores
+            return evaluation
         self.load(model)
         whole = WholeLoss()
         with self._isolated():  # with gradients, as a step may need them for its loss
             for batch, count in in_order(self._reader(examples), len(examples), recipe.batch):
                 whole.add(self.batch_loss(batch), count)
-        return replace(scores, loss=whole.value())
+        return evaluation.with_loss(whole.value(), len(examples))
 
     def test(self, model: Model, batches: Iterable[Batch]) -> Scores:
         """Scores a model on batches of inputs and targets, by the objective."""
+        return self._evaluate(model, batches, None).scores
+
+    def _evaluate(
+        self, model: Model, batches: Iterable[Batch], threshold: float | None
+    ) -> Evaluation:
         if (objective := self.objective) is None:
             raise InputError(
                 "this needs a model whose outputs can be scored against targets: with train.step, "
                 "set task"
             )
-        module, tally, whole = self.load(model), Tally(objective.reading), WholeLoss(objective)
+        module, scorer = self.load(model), Scorer(objective.reading, threshold)
+        whole, total = WholeLoss(objective), 0
         with self._isolated(), torch.no_grad():
             for batch in batches:
                 outputs, targets = self.forward(module, batch), self.caller.moved(batch[1])
                 loss = objective.loss(outputs, targets)
                 if objective.reading:
-                    count = tally.add(scores_in(outputs), targets)
+                    count = scorer.add(scores_in(outputs), targets)
                 else:
                     count = len(tensors_in(targets)[0])
                 whole.add(loss, count, outputs, targets)
-            return replace(tally.scores(), loss=whole.value())
+                total += count
+            return scorer.evaluation().with_loss(whole.value(), total)
 
     def forward(self, module: Callable[..., Any], batch: Batch) -> Any:
         """Returns all that the module gives for a batch. It gets the targets too, if it works out

@@ -1,9 +1,9 @@
-"""Scores a model on test data."""
+"""Works out a model's scores from its outputs and their targets."""
 
-import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from math import exp, isfinite
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from math import exp, inf
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,105 +12,118 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from fl_chain import curves
 from fl_chain.errors import InputError
 from fl_chain.learning.reading import Reading
+from fl_chain.scores import Scores, finite
 
-logger = logging.getLogger(__name__)
-
-# The scores that have a field of their own, and how each is shown.
-_FORMS = {
-    "accuracy": "accuracy {:.2%}",
-    "auc": "AUC {:.4f}",
-    "r2": "R2 {:.4f}",
-    "loss": "loss {:.4f}",
-    "perplexity": "perplexity {:.2f}",
-}
-SCORE_NAMES = (*_FORMS, "metrics")
 _LARGEST_EXPONENT = 700
-# How far rounding may carry a mean of accuracies past its end.
-_SLACK = 1 + 1e-6
+
+# The counts of positives and of negatives by level of score; see `curves`.
+_Curve = tuple[NDArray[np.intp], NDArray[np.intp]]
 
 
 @dataclass(frozen=True)
-class Scores:
-    """A model's results on test data; a figure that does not apply is None. `metrics` has the
-    user's own scores under any other names."""
+class Evaluation:
+    """A model's scores on some examples, with what it takes to pool them with another site's.
 
-    accuracy: float | None = None
-    auc: float | None = None
-    r2: float | None = None
-    loss: float | None = None
-    perplexity: float | None = None
-    metrics: dict[str, float | None] = field(default_factory=dict)
+    The loss is a mean over `count` examples or, where each has several, their targets. With one
+    class for each example there are `log_odds`, rows × classes, and `labels`; with one value for
+    each, `outputs` and `targets`. Examples whose target is ignored have no row.
+    """
 
-    @classmethod
-    def of(cls, given: object, source: str) -> "Scores":
-        """Reads a user's dictionary of scores. `source` names their code in errors."""
-        if not isinstance(given, Mapping):
-            raise InputError(f"{source} must give a dictionary, not {type(given).__name__}")
-        figures: dict[str, Any] = {}
-        for name, value in given.items():
-            try:
-                figures[str(name)] = None if value is None else finite(float(value))
-            except (TypeError, ValueError, RuntimeError):
-                raise InputError(
-                    f"{source} must give one number for each score, but {name} is {value!r:.60}"
-                ) from None
-        _make_accuracy_a_fraction(figures, source)
-        known = {name: figures.pop(name) for name in _FORMS if name in figures}
-        return cls(**known, metrics=figures)
+    scores: Scores
+    count: int
+    log_odds: NDArray[np.floating[Any]] | None = None
+    labels: NDArray[np.int64] | None = None
+    outputs: NDArray[np.floating[Any]] | None = None
+    targets: NDArray[np.floating[Any]] | None = None
 
-    def shown(self) -> list[str]:
-        """Formats each figure that is known, for display."""
-        known = [
-            f.format(v) for name, f in _FORMS.items() if (v := getattr(self, name)) is not None
-        ]
-        return known + [f"{name} {v:.4g}" for name, v in self.metrics.items() if v is not None]
+    def with_loss(self, loss: float | None, count: int) -> "Evaluation":
+        return replace(self, scores=replace(self.scores, loss=loss), count=count)
 
 
-class Tally:
-    """Adds up a test set's scores but the loss, batch by batch. Without a `reading` it has none."""
+def log_odds_of(logits: Tensor) -> Tensor:
+    """Gives each class's log-odds against the rest, from rows of logits. One logit is class 1's,
+    and gives two columns too."""
+    if logits.shape[1] <= 2:
+        gap = logits if logits.shape[1] == 1 else logits.diff()
+        return torch.cat([-gap, gap], 1)
+    logs = logits.log_softmax(1)
+    # Only the likeliest class can be so near 1 that 1 − p would round to 0.
+    top, place = logits.max(1, keepdim=True)
+    rest = logits.scatter(1, place, -inf).logsumexp(1, keepdim=True)
+    return (logs - (-logs.exp()).log1p()).scatter(1, place, top - rest)
 
-    def __init__(self, reading: Reading | None) -> None:
-        self._reading = reading
+
+def chosen_classes(logits: Tensor, threshold: float | None) -> Tensor:
+    """Gives the class that each row of logits predicts: the likeliest or, with a `threshold`, class
+    1 where its probability is above that. One logit is class 1's."""
+    if logits.shape[1] > 2:
+        if threshold is not None:
+            raise InputError(f"a threshold is for two classes, and the model has {logits.shape[1]}")
+        return logits.argmax(1)
+    cut = torch.tensor(0.5 if threshold is None else threshold, dtype=torch.float64).logit()
+    return (log_odds_of(logits)[:, 1] > cut.item()).long()
+
+
+class Scorer:
+    """Adds up a test set's scores but the loss, batch by batch. Without a `reading` it has none.
+    `threshold` is that of `chosen_classes`."""
+
+    def __init__(self, reading: Reading | None, threshold: float | None = None) -> None:
+        self._reading, self._threshold = reading, threshold
         self._surprise = 0.0
         self._right = self._counted = 0
         self._is_text = False
         # The outputs and the targets, a row for each example, where a score needs them all.
         self._outputs: list[Tensor] = []
         self._targets: list[Tensor] = []
+        self._chosen: list[Tensor] = []
 
     def add(self, outputs: Tensor, targets: Tensor) -> int:
         """Scores a batch's outputs against its targets, and returns how many of those count."""
         assert self._reading is not None
         self._reading.check_shapes(outputs, targets)
         add = self._add_classes if self._reading.kind == "classes" else self._add_each
-        return add(self._reading, *self._reading.shaped(outputs, targets))
+        count = add(self._reading, *self._reading.shaped(outputs, targets))
+        self._counted += count
+        return count
 
-    def scores(self) -> Scores:
-        if (reading := self._reading) is None or not self._counted:
-            return Scores()
+    def evaluation(self) -> Evaluation:
+        if (reading := self._reading) is None or not (count := self._counted):
+            return Evaluation(Scores(), 0)
+        if not self._outputs:
+            surprise = self._surprise / count
+            perplexity = exp(surprise) if self._is_text and surprise < _LARGEST_EXPONENT else None
+            return Evaluation(Scores(accuracy=self._right / count, perplexity=perplexity), count)
+        if reading.kind == "classes":
+            return self._of_one_class_each(torch.cat(self._outputs), torch.cat(self._targets))
+        is_one_each = all(part.shape[1] == 1 for part in self._outputs)
+        outputs, targets = map(_joined, (self._outputs, self._targets))
+        counted = reading.counts(targets)
         if reading.kind == "values":
-            return Scores(r2=_r2(*self._rows(reading)))
-        surprise, perplexity, auc = self._surprise / self._counted, None, None
-        if self._is_text and surprise < _LARGEST_EXPONENT:
-            perplexity = exp(surprise)
-        if self._outputs:
-            outputs, targets, counted = (part.numpy() for part in self._rows(reading))
-            positive = targets == (np.arange(outputs.shape[1]) if reading.kind == "classes" else 1)
-            auc = _mean_auc(outputs, positive, np.broadcast_to(counted, positive.shape))
-        return Scores(self._right / self._counted, auc, perplexity=perplexity)
+            scores = Scores(r2=_r2(outputs, targets, counted))
+            rows = {"outputs": outputs[counted].numpy(), "targets": targets[counted].numpy()}
+            return Evaluation(scores, count, **rows if is_one_each else {})
+        if is_one_each:
+            log_odds = log_odds_of(reading.logits(outputs[counted])[:, None])
+            return self._of_one_class_each(log_odds, (targets[counted] > 0.5).long())
+        answers = zip(outputs.numpy().T, (targets > 0.5).numpy().T, counted.numpy().T, strict=True)
+        auc = _mean(curves.auc, (curves.by_level(s[kept], yes[kept]) for s, yes, kept in answers))
+        return Evaluation(Scores(accuracy=self._right / count, auc=auc), count)
 
     def _add_classes(self, reading: Reading, outputs: Tensor, targets: Tensor) -> int:
         targets = targets.argmax(1) if targets.is_floating_point() else targets
         # A loss of the user's own may skip targets that are no class.
         counted = (targets >= 0) & (targets < outputs.shape[1]) & reading.counts(targets)
         rows, classes = reading.logits(outputs).movedim(1, -1)[counted], targets[counted]
-        self._right += int((rows.argmax(1) == classes).sum())
-        self._counted += len(classes)
+        chosen = chosen_classes(rows, self._threshold)
+        self._right += int((chosen == classes).sum())
         if outputs.ndim == 2:
-            self._outputs.append(rows.log_softmax(1).cpu())
-            self._targets.append(classes[:, None].cpu())
+            self._outputs.append(log_odds_of(rows).cpu())
+            self._targets.append(classes.cpu())
+            self._chosen.append(chosen.cpu())
         elif outputs.ndim == 3 and (reading.axis == -1 or reading.shift):
             self._is_text = True
             self._surprise += float(functional.cross_entropy(rows, classes, reduction="sum"))
@@ -122,36 +135,40 @@ class Tally:
         self._targets.append(targets)
         counted = reading.counts(targets)
         if reading.kind == "yes-or-no":
-            said = outputs > 0.5 * reading.probabilities
-            self._right += int((said == (targets > 0.5))[counted].sum())
-        self._counted += (count := int(counted.sum()))
-        return count
+            chosen = chosen_classes(reading.logits(outputs[counted])[:, None], self._threshold)
+            self._right += int((chosen == (targets[counted] > 0.5)).sum())
+            self._chosen.append(chosen)
+        return int(counted.sum())
 
-    def _rows(self, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
-        """Joins the kept outputs and targets, and tells which count. Rows that differ in length
-        become one column."""
-        is_ragged = len({part.shape[1] for part in self._outputs}) > 1
-        outputs, targets = (
-            torch.cat([part.reshape(-1, 1) for part in parts] if is_ragged else parts)
-            for parts in (self._outputs, self._targets)
+    def _of_one_class_each(self, all_log_odds: Tensor, classes: Tensor) -> Evaluation:
+        log_odds, labels = all_log_odds.numpy(), classes.numpy()
+        present, counts = np.unique(labels, return_counts=True)
+
+        def curves_of(wanted: Iterable[int]) -> Iterable[_Curve]:
+            return (curves.by_level(log_odds[:, c], labels == c) for c in wanted)
+
+        rarest = int(counts.argmin())
+        # Of two classes, each has the other's AUC, and only the rare one's precision is telling.
+        telling = present[[rarest]] if log_odds.shape[1] == 2 else present
+        scores = Scores(
+            accuracy=self._right / len(labels), auc=_mean(curves.auc, curves_of(telling))
         )
-        return outputs, targets, reading.counts(targets)
+        if curves.is_rare(counts):
+            is_right = torch.cat(self._chosen).numpy() == labels
+            recalls = np.bincount(labels, is_right)[present] / counts
+            scores = replace(
+                scores,
+                balanced_accuracy=float(recalls.mean()),
+                average_precision=_mean(curves.average_precision, curves_of(telling)),
+                recall=float(recalls[rarest]),
+            )
+        return Evaluation(scores, len(labels), log_odds, labels)
 
 
-def _make_accuracy_a_fraction(figures: dict[str, Any], source: str) -> None:
-    """Brings a user's accuracy to the scale of every table and chart, or else renames it."""
-    accuracy = figures.get("accuracy")
-    if accuracy is None or 0 <= accuracy <= _SLACK:
-        return
-    if 0 < accuracy <= 100 * _SLACK:
-        figures["accuracy"] = accuracy / 100
-        done = "is read as per cent, which one of 1 or less would not be"
-    else:
-        figures["own_accuracy"] = figures.pop("accuracy")
-        done = "is kept as the metric own_accuracy"
-    logger.warning(
-        "the accuracy of %g from %s %s: give a fraction from 0 to 1", accuracy, source, done
-    )
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Joins batches of rows. Rows that differ in length become one column."""
+    is_ragged = len({part.shape[1] for part in parts}) > 1
+    return torch.cat([part.reshape(-1, 1) for part in parts] if is_ragged else parts)
 
 
 def _r2(outputs: Tensor, targets: Tensor, counted: Tensor) -> float | None:
@@ -160,19 +177,7 @@ def _r2(outputs: Tensor, targets: Tensor, counted: Tensor) -> float | None:
     return finite(float(1 - residual / total))
 
 
-def _mean_auc(
-    scores: NDArray[np.floating], positive: NDArray[np.bool_], counted: NDArray[np.bool_]
-) -> float | None:
-    """Averages each class's one-against-the-rest AUC, over the classes that have both positive and
-    negative examples. A tie counts half."""
-    areas = []
-    for column, is_positive, counts in zip(scores.T, positive.T, counted.T, strict=True):
-        others, own = np.sort(column[counts & ~is_positive]), column[counts & is_positive]
-        if len(others) and len(own):
-            beaten = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
-            areas.append(beaten.mean() / (2 * len(others)))
-    return float(np.mean(areas)) if areas else None
-
-
-def finite(value: float) -> float | None:
-    return value if isfinite(value) else None
+def _mean(area: Callable[..., float | None], each: Iterable[_Curve]) -> float | None:
+    """Averages an area over the curves that have both positives and negatives."""
+    areas = [found for curve in each if (found := area(*curve)) is not None]
+    return fmean(areas) if areas else None

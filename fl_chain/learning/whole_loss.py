@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fl_chain.learning.calling import scores_in
 from fl_chain.learning.objective import Objective, is_torchs, kind_of, option_of
-from fl_chain.learning.scores import finite
+from fl_chain.scores import finite
 
 # The losses whose mean is by the weights of the targets' classes, and not by their count.
 _BY_CLASS_WEIGHTS = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)

@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fl_chain.config.functions import name_of
-from fl_chain.learning.scores import SCORE_NAMES, Scores
 from fl_chain.protocol.draw import chance_of_more
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.result import list_by
@@ -23,10 +22,6 @@ _MOST_LISTED = 40
 
 def _listed(indices: Sequence[int]) -> str:
     return ",".join(map(str, indices)) or "none"
-
-
-def _scores(record: RoundRecord) -> list[str]:
-    return Scores(**{name: getattr(record, name) for name in SCORE_NAMES}).shown()
 
 
 class Display:
@@ -88,7 +83,7 @@ class Display:
         """Prints a round's line."""
         total = self._settings.rounds
         parts = [f"round {record.round:>{len(str(total))}}/{total}"]
-        parts += _scores(record)
+        parts += record.shown()
         if record.backdoor is not None:
             parts.append(f"backdoor {record.backdoor:6.2%}")
         if record.trigger_accuracy is not None:
@@ -111,7 +106,7 @@ class Display:
 
     def finish(self, run: Run) -> None:
         """Prints the final scores, and where the run is saved."""
-        self.print("final " + ", ".join([*_scores(run.rounds[-1]), f"model {run.model_hash}"]))
+        self.print("final " + ", ".join([*run.shown(), f"model {run.model_hash}"]))
         if run.owners:
             verified = sum(owner["verified"] for owner in run.owners)
             advice = "" if verified == len(run.owners) else ": marks need more rounds"

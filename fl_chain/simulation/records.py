@@ -7,21 +7,16 @@ from typing import Any
 
 from fl_chain.learning.data.schema import Schema
 from fl_chain.protocol.parameters import ClientId
+from fl_chain.scores import Scores
 from fl_chain.simulation.result import RoundResult
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoundRecord:
+class RoundRecord(Scores):
     """Says what happened in one round, and how its model scored. It is an entry of `rounds`, in
     `Run` and in summary.json; docs/simulation.md describes each field."""
 
     round: int
-    accuracy: float | None = None
-    auc: float | None = None
-    r2: float | None = None
-    loss: float | None = None
-    perplexity: float | None = None
-    metrics: dict[str, float | None] = field(default_factory=dict)
     backdoor: float | None = None
     trigger_accuracy: float | None = None
     leakage: float | None = None
@@ -65,19 +60,14 @@ class RoundRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class Run(Scores):
     """The result of `simulate`: the final model, its scores and each round's record.
 
     The scores are None without a test set. `model` is a torch module or, for Flower clients without
-    one, their arrays: by name if they have names, or else as a list.
+    one, their arrays: by name if they have names, or else as a list. `best_model` is the one that
+    validation chose, in the same form. Each has its own threshold, if one was chosen.
     """
 
-    accuracy: float | None
-    auc: float | None
-    r2: float | None
-    loss: float | None
-    perplexity: float | None
-    metrics: dict[str, float | None]
     model_hash: str
     attackers: list[ClientId]
     owners: list[dict[str, Any]] = field(repr=False)
@@ -86,3 +76,7 @@ class Run:
     model: Any = field(repr=False)
     schema: Schema | None = field(repr=False)
     rounds: list[RoundRecord] = field(repr=False)
+    threshold: float | None = None
+    best_model: Any = field(default=None, repr=False)
+    best_round: int | None = None
+    best_threshold: float | None = None

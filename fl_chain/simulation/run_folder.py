@@ -13,7 +13,6 @@ from fl_chain.chain import archive
 from fl_chain.errors import InputError
 from fl_chain.files import draft_of, publish_draft, write_draft, write_durably
 from fl_chain.learning.data.schema import Schema
-from fl_chain.learning.scores import SCORE_NAMES
 from fl_chain.protocol import codec
 from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.identity import Identity
@@ -28,6 +27,7 @@ from fl_chain.runs import (
     committed_path,
     read_summary,
 )
+from fl_chain.scores import Scores
 from fl_chain.simulation.aggregators import Aggregator, PlaintextAggregator
 from fl_chain.simulation.federation import LocalFederation, Parties
 from fl_chain.simulation.records import RoundRecord
@@ -152,7 +152,7 @@ class RunFolder:
         model, previous = aggregator.trajectory.model, aggregator.trajectory.previous
         document = {
             "format": SUMMARY_FORMAT,
-            **{name: getattr(records[-1], name) if records else None for name in SCORE_NAMES},
+            **(records[-1] if records else Scores()).score_fields(),
             "model_hash": model.hash.hex(),
             "previous_hash": previous and previous.hash.hex(),
             "memory": codec.dumps(aggregator.memory).decode()
@@ -160,7 +160,7 @@ class RunFolder:
             else None,
             "transactions": self.save_chain(),
             **self._about,
-            "rounds": [asdict(record) for record in records],
+            "rounds": [{"round": record.round} | asdict(record) for record in records],
         }
         models = {TRAINED if model.is_partial else MODEL: model}
         models |= {_PREVIOUS: previous} if previous else {}

@@ -185,14 +185,8 @@ def _run(
             if folder:
                 folder.save(aggregator, records)
             display.round(records[-1])
-    last = records[-1]
     run = Run(
-        accuracy=last.accuracy,
-        auc=last.auc,
-        r2=last.r2,
-        loss=last.loss,
-        perplexity=last.perplexity,
-        metrics=last.metrics,
+        **records[-1].score_fields(),
         model_hash=model.hash.hex(),
         attackers=trainer.attackers,
         owners=trainer.findings(model),

@@ -21,9 +21,9 @@ from fl_chain.learning.flower.folder import AppFolder, is_a
 from fl_chain.learning.flower.numpy_site import NumPySite, numpy_client
 from fl_chain.learning.flower.site import Config, FlowerSite, Node, require_flwr, turn_telemetry_off
 from fl_chain.learning.randomness import agreed, seeded
-from fl_chain.learning.scores import Scores
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
+from fl_chain.scores import Scores, own_scores
 
 if TYPE_CHECKING:
     from fl_chain.learning.flower.server import Server
@@ -140,7 +140,7 @@ class FlowerClients:
             who = ", ".join(party for party, its in failures.items() if its == cause)
             logger.warning("model %d: evaluate failed for %s: %s", number, who, cause)
         failed = {"evaluate_failures": len(failures)} if failures else {}
-        return Scores.of(figures | failed, "Flower's evaluate")
+        return own_scores(figures | failed, "Flower's evaluate")
 
     def result(self, model: Model) -> Any:
         """The model as Flower passes it: arrays by their names, or a list if they have none."""

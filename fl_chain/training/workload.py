@@ -30,11 +30,11 @@ from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.own_training import check_training
 from fl_chain.learning.randomness import agreed, seeded
-from fl_chain.learning.scores import Scores
 from fl_chain.learning.sites import DatasetSite, Site, WholeModelSite
 from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.model import Layout, Model
 from fl_chain.protocol.parameters import ClientId
+from fl_chain.scores import Scores
 from fl_chain.training.datasets import Datasets, datasets_of
 from fl_chain.training.flower_clients import FlowerClients, load_flower_clients
 
@@ -86,10 +86,11 @@ class Workload:
         """Joins a committed model with the frozen base that it pins."""
         return self.learner.whole(model) if self.learner else WholeModel(model, {})
 
-    def scores(self, model: Model, number: int) -> Scores:
-        """Tests the model of round `number` on the test set, or else through the Flower clients."""
+    def scores(self, model: Model, number: int, threshold: float | None = None) -> Scores:
+        """Tests the model of round `number` on the test set, or else through the Flower clients,
+        who take no `threshold`."""
         if self.learner and self.test is not None:
-            return self.learner.score(model, self.test)
+            return self.learner.score(model, self.test, threshold)
         return self.flower.scores(self.whole(model), number) if self.flower else Scores()
 
     def result(self, model: Model) -> Any:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 
 from fl_chain import InputError
-from fl_chain.learning.scores import Scores
+from fl_chain.scores import own_scores
 from tests.learning.toys import CLIENTS, TEST, Calls, mapped, one_step, train
 
 X, Y = TEST.tensors
@@ -192,5 +192,5 @@ def test_the_test_loss_is_that_of_the_whole_test_set(loss):
     ],
 )
 def test_an_accuracy_that_is_no_fraction_is_warned_of(given, shown, warning, caplog):
-    assert Scores.of({"accuracy": given}, "train.evaluate").shown() == [shown]
+    assert own_scores({"accuracy": given}, "train.evaluate").shown() == [shown]
     assert warning in caplog.text if warning else not caplog.text

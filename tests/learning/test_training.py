@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fl_chain import InputError, RoundFailed
 from fl_chain.learning.reading import Reading
-from fl_chain.learning.scores import Tally
+from fl_chain.learning.scores import Scorer
 from tests.learning.toys import CLIENTS, TEST, blobs, mapped, train
 
 
@@ -52,10 +52,10 @@ def test_classes_in_any_form(make, label, loss):
 def test_auc_counts_every_pair_and_a_tie_as_half(rng):
     scores, labels = torch.tensor(rng.integers(5, size=(60, 1))).float(), torch.arange(60) % 2
     gaps = scores[labels == 1] - scores[labels == 0].T
-    tally = Tally(Reading("yes-or-no", 2))
+    scorer = Scorer(Reading("yes-or-no", 2))
     for batch in zip(scores.split(7), labels.split(7), strict=True):
-        tally.add(*batch)
-    assert tally.scores().auc == pytest.approx((gaps.sign().mean().item() + 1) / 2)
+        scorer.add(*batch)
+    assert scorer.evaluation().scores.auc == pytest.approx((gaps.sign().mean().item() + 1) / 2)
 
 
 class Tagger(nn.Module):
