@@ -35,7 +35,7 @@ def simulate(
     \b
     Settings: clients, invited, edges, colluding_edges, faulty_edges,
     hostile_clients, confirmations, rule, distances, private, ray, rounds, seed,
-    model, task, sizes, server.momentum, server.rate, server.forget_step,
+    track, model, task, sizes, server.momentum, server.rate, server.forget_step,
     train.optimiser, train.rate, train.momentum, train.weight_decay,
     train.batch, train.epochs, train.steps, train.proximal, train.schedule,
     train.horizon, train.loss, train.outputs, train.class_axis,

@@ -83,6 +83,8 @@ def run_all(
     address = runs[0].ray if runs else None
     runs = [settings.model_copy(update={"ray": None}) for settings in runs]
     for settings in runs:
+        if settings.track:
+            raise InputError("track follows a single run, and these go to a table: set track=none")
         check(settings, Options())
     path = folder / RESULTS
     if folder.exists() and not path.exists() and (not folder.is_dir() or any(folder.iterdir())):

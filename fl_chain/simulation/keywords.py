@@ -91,6 +91,7 @@ class Keywords(TypedDict, total=False):
     private: bool
     sizes: Sequence[int] | Literal["equal"] | None
     ray: str | None
+    track: str | Sequence[str] | None
     rounds: int
     seed: int
     task: Literal["auto", "classification", "regression"]

@@ -36,7 +36,7 @@ from fl_chain.simulation.settings import SimulationSettings
 _KEYS, _KEYS_FORMAT = f"{SECRETS}/keys.json", 1
 _SCHEMA, _LOCK, _PREVIOUS = "schema.json", ".lock", "previous.safetensors"
 # None of these changes what a round computes.
-_FREE_TO_CHANGE = {"rounds", "train.device", "ray"}
+_FREE_TO_CHANGE = {"rounds", "train.device", "ray", "track"}
 _SETTLING = ("task", "train.loss", "train.outputs", "train.class_axis", "train.ignore_index")
 
 
@@ -214,8 +214,8 @@ class RunFolder:
             if old.get(key) != new.get(key):
                 raise InputError(
                     f"the run in {self.path} has {key}={old.get(key)}, not {new.get(key)}: a "
-                    "resumed run may change only rounds, train.horizon, train.device, ray and the "
-                    "size of a privacy.epsilon"
+                    "resumed run may change only rounds, train.horizon, train.device, ray, track "
+                    "and the size of a privacy.epsilon"
                 )
         for part, digest in self._about["fingerprints"].items():
             if summary["fingerprints"].get(part, digest) != digest:

@@ -22,6 +22,13 @@ def _sizes(value: Any) -> object:
     return tuple(map(int, names))
 
 
+def _trackers(value: object) -> tuple[str, ...]:
+    names = {name.lower() for name in as_names(value)} - {"none"}
+    if not names <= {"tensorboard", "mlflow"}:
+        raise ValueError("it should be tensorboard, mlflow, both with a comma between, or none")
+    return tuple(sorted(names))
+
+
 class AttackSettings(Section):
     name: Annotated[Function, builtin("none", *ATTACKS)] = "none"
     fraction: Number = Field(default=0.3, ge=0, le=1)
@@ -33,12 +40,13 @@ class SimulatedWatermarkSettings(WatermarkSettings):
 
 
 class SimulationSettings(Settings):
-    """Adds sizes, attackers, plaintext rules, simulated mark owners and Ray."""
+    """Adds sizes, attackers, plaintext rules, simulated mark owners, Ray and tracking."""
 
     rule: Annotated[Function, builtin(*DEFENCES)] = DEFAULT_RULE
     private: bool = True
     sizes: Annotated[tuple[int, ...] | Literal["equal"] | None, BeforeValidator(_sizes)] = None
     ray: str | None = None
+    track: Annotated[tuple[str, ...], BeforeValidator(_trackers)] = ()
     attack: AttackSettings = AttackSettings()
     watermark: SimulatedWatermarkSettings = SimulatedWatermarkSettings()
 

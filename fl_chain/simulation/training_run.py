@@ -12,7 +12,7 @@ from torch import nn
 
 from fl_chain.chain.abi import SHIPPED
 from fl_chain.chain.archive import restore_chain
-from fl_chain.config.functions import name_of
+from fl_chain.config.functions import name_of, takes
 from fl_chain.errors import InputError, RoundFailed, UnusableUpdate
 from fl_chain.lab.catalogue import DEFENCES, find_attack, find_defence
 from fl_chain.lab.defence import Defence
@@ -31,6 +31,7 @@ from fl_chain.simulation.keywords import Keywords
 from fl_chain.simulation.records import RoundRecord, Run
 from fl_chain.simulation.run_folder import RunFolder, check_usable
 from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.simulation.tracking import check_installed, tracking
 from fl_chain.simulation.trainer import Trainer
 from fl_chain.simulation.watermarks import enrol_owners
 from fl_chain.simulation.workers import Train, workers
@@ -49,6 +50,7 @@ class Options:
     artifacts: Path = SHIPPED
     resume: bool = False
     test_every_round: bool = True
+    on_round: Callable[[RoundRecord], object] | None = None
 
 
 def simulate(
@@ -61,10 +63,12 @@ def simulate(
     progress: bool = True,
     rpc: str | None = None,
     artifacts: str | Path = SHIPPED,
+    on_round: Callable[[RoundRecord], object] | None = None,
     **settings: Unpack[Keywords],
 ) -> Run:
     """Trains a model on one dataset, or one Flower client, for each client. `settings` are those of
-    `fl-chain simulate`, as in `rounds=10, train={"rate": 0.05}`. `out` is a run folder to write."""
+    `fl-chain simulate`, as in `rounds=10, train={"rate": 0.05}`. `out` is a run folder to write.
+    `on_round` is called with each new round's record."""
     if isinstance(client_datasets, Sequence):
         client_datasets = Datasets(list(client_datasets), None)
     if not isinstance(client_datasets, Datasets):
@@ -84,6 +88,7 @@ def simulate(
     elif make_model is not None and not callable(make_model):
         raise InputError(f"make_model must be a function or a module, not {make_model!r}")
     options = Options(None if out is None else Path(out), progress, rpc, Path(artifacts), resume)
+    options = replace(options, on_round=on_round)
     defence = check(parsed, options)
     return _run(
         parsed, defence, build_workload(parsed, make_model, datasets), options, ("model", "data.")
@@ -110,6 +115,9 @@ def check(settings: SimulationSettings, options: Options) -> Defence:
             "privacy.epsilon needs each client's account in one place, and Ray copies sites to "
             "its workers: leave out ray"
         )
+    if options.on_round is not None and not takes(options.on_round, None):
+        raise InputError("on_round must be a function of one argument, the round's record")
+    check_installed(settings.track)
     find_attack(settings.attack.name)
     if not settings.private:
         return find_defence(settings.rule)
@@ -134,8 +142,8 @@ def _run(
     trainer = Trainer(settings, defence, workload)
     with ExitStack() as stack:
         folder = checkpoint = None
+        about = _about(settings, unused, trainer)
         if options.out:
-            about = _about(settings, unused, trainer)
             about["fingerprints"] = workload.fingerprints(read_summary(options.out))
             folder = stack.enter_context(RunFolder(options.out, options.resume, about))
             checkpoint = folder.checkpoint()
@@ -168,6 +176,9 @@ def _run(
         display.start(federation.address if federation else None, workload, trainer.attackers)
         if records:
             display.print(f"resuming after round {len(records)}")
+        track = stack.enter_context(
+            tracking(settings.track, options.out, about["settings"], records, display.print)
+        )
 
         train = stack.enter_context(workers(trainer.pool))
         for commits in range(len(records), settings.rounds):
@@ -185,6 +196,9 @@ def _run(
             if folder:
                 folder.save(aggregator, records)
             display.round(records[-1])
+            track()
+            if options.on_round is not None:
+                options.on_round(records[-1])
     run = Run(
         **records[-1].score_fields(),
         model_hash=model.hash.hex(),

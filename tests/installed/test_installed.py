@@ -1,5 +1,5 @@
 """The package as a user installs it: in a new environment, away from the checkout, without brownie.
-Flower's pins conflict with brownie's, so its tests run here too."""
+Flower's and MLflow's pins conflict with brownie's, so their tests run here too."""
 
 import json
 import os
@@ -84,3 +84,9 @@ def test_an_install_from_git_simulates_and_runs_flower_clients(home):
     shutil.copytree(home / "repository/examples", home / "examples")
     tests = [shutil.copy(file, home) for file in ROOT.glob("tests/installed/with_flower*.py")]
     call("env/bin/pytest", *sorted(tests), cwd=home)
+
+
+def test_the_extras_for_tracking_log_a_run(home):
+    install(home, "./repository[mlflow,tensorboard]", "pytest")
+    tests = shutil.copy(ROOT / "tests/installed/with_trackers.py", home)
+    call("env/bin/pytest", tests, cwd=home)
