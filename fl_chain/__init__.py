@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fl_chain.lab.defence import Aggregate, Context
     from fl_chain.lab.view import View
     from fl_chain.learning.data.schema import Schema
+    from fl_chain.prediction.saved import predict
     from fl_chain.protocol.measurements import Measurements
     from fl_chain.protocol.verdict import Cohort, Verdict
     from fl_chain.simulation.federation import LocalFederation
@@ -42,6 +43,7 @@ __all__ = [
     "Verdict",
     "View",
     "load_data",
+    "predict",
     "restore_chain",
     "simulate",
     "verify_watermarks",
@@ -63,6 +65,7 @@ _MODULES = {
     "Verdict": "protocol.verdict",
     "View": "lab.view",
     "load_data": "training.datasets",
+    "predict": "prediction.saved",
     "restore_chain": "chain.archive",
     "simulate": "simulation.training_run",
     "verify_watermarks": "simulation.watermarks",

@@ -7,6 +7,7 @@ undone.
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,14 +27,18 @@ def draft_of(path: Path) -> Path:
 def write_draft(path: Path, *parts: Blob, private: bool = False) -> None:
     """Writes `parts` to the draft of `path`, for `publish_draft` to move into place. A `private`
     file is readable by its owner alone, from its first byte on."""
+    _write_draft(path, (piece for part in parts for piece in pieces(part)), private)
+
+
+def _write_draft(path: Path, data: Iterable[Any], private: bool) -> None:
     draft = draft_of(path)
     draft.unlink(missing_ok=True)
     mode = 0o600 if private else 0o666
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.writelines(piece for part in parts for piece in pieces(part))
+            file.writelines(data)
             flush(file)
-    except OSError:
+    except BaseException:
         draft.unlink(missing_ok=True)  # a full disk gets its space back
         raise
 
@@ -52,6 +57,12 @@ def publish_draft(path: Path) -> None:
 def write_durably(path: Path, *parts: Blob, private: bool = False) -> None:
     """Replaces `path` with `parts` in one atomic step, and returns once they are on the disk."""
     write_draft(path, *parts, private=private)
+    publish_draft(path)
+
+
+def write_stream(path: Path, data: Iterable[bytes]) -> None:
+    """As `write_durably`, for data that is made piece by piece. If that fails, nothing changes."""
+    _write_draft(path, data, private=False)
     publish_draft(path)
 
 

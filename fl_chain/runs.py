@@ -13,6 +13,10 @@ MODEL, SECRETS = "model.safetensors", "secrets"
 # The committed model, where that leaves out frozen or tied tensors. `MODEL` then has them all.
 TRAINED = "trained.safetensors"
 SUMMARY, SUMMARY_FORMAT = "summary.json", 1
+# What a deployed client saves in place of a summary, and the settings that it keeps there.
+OUTPUT = "output.json"
+FOR_PREDICTING = ("model", "seed", "task", "train.loss", "train.outputs")
+BEST, SCHEMA = "best.safetensors", "schema.json"
 
 
 def fresh_path() -> Path:
@@ -43,9 +47,14 @@ def whole_path(folder: Path) -> Path:
     return folder / MODEL
 
 
-def read_summary(folder: Path) -> dict[str, Any] | None:
+def output_beside(model: Path) -> Path:
+    """The folder for the rest of a client's output, where its final model is the file `model`."""
+    return model.with_name(f"{model.name}.fl-chain")
+
+
+def read_summary(folder: Path, name: str = SUMMARY) -> dict[str, Any] | None:
     """A run's summary, or None if the folder has none. Refuses one of another format."""
-    if not (path := folder / SUMMARY).exists():
+    if not (path := folder / name).exists():
         return None
     try:
         summary: dict[str, Any] = json.loads(path.read_bytes())

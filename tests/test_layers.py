@@ -12,10 +12,10 @@ from tools.artifacts import ROOT
 LAYERS = [
     *("errors", "assets", "sharing", "files", "keystore", "runs", "scores", "curves"),
     *("protocol", "model_files", "chain", "config"),
-    *("learning", "watermark", "training", "node", "network", "deployment", "explorer"),
-    *("lab", "simulation", "experiments", "cli"),
+    *("learning", "watermark", "training", "prediction", "node", "network", "deployment"),
+    *("explorer", "lab", "simulation", "experiments", "cli"),
 ]
-TRAINING = {"learning", "watermark", "training", "torch"}
+TRAINING = {"learning", "watermark", "training", "prediction", "torch"}
 # Beyond that, these must not import those.
 FORBIDDEN = {
     **dict.fromkeys(LAYERS[: LAYERS.index("learning")], TRAINING),

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
-from fl_chain.cli import inspection, leakage, owner, parties, simulation, watermark
+from fl_chain.cli import inspection, leakage, owner, parties, prediction, simulation, watermark
 from fl_chain.cli.common import commands, one_line_errors
 
 app = commands("Federated learning that is private, poison-resistant and auditable at once.")
 app.add_typer(simulation.app)
+app.command()(prediction.predict)
 app.add_typer(inspection.app)
 app.add_typer(parties.app)
 app.command()(owner.deploy)

@@ -161,7 +161,8 @@ def client(
     ] = None,
     state: State = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The final model; by default in its state.")
+        Path | None,
+        typer.Option(metavar="DIR|FILE", help="The models and schema; by default in its state."),
     ] = None,
     reproducible: Annotated[
         bool,
@@ -181,13 +182,14 @@ def client(
     """
     from fl_chain.config.loading import layers
     from fl_chain.deployment.client_service import ClientOptions, run_client
+    from fl_chain.deployment.output import check_output
 
     start_log(verbose)
     party = open_party(file, key, passphrase_file, rpc)
     local = [*layers(None, assignments or []), {"data.source": data} if data else {}]
     party.file.settings(local)
-    if out and not out.parent.is_dir():
-        raise InputError(f"there is no folder {out.parent} to save the model in")
+    if out:
+        check_output(out)
     _exit_on_signal()
     saved = run_client(party, ClientOptions(local, mark, reproducible), state, out)
     print(f"the federation has stopped; its model is saved in {saved}")

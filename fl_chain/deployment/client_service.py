@@ -14,12 +14,13 @@ from fl_chain.chain.state import Phase, Status
 from fl_chain.config.settings import Settings
 from fl_chain.deployment.admission import check_first_model, check_version_1
 from fl_chain.deployment.consent import FileConsent
+from fl_chain.deployment.output import save_output
 from fl_chain.deployment.party import Party
 from fl_chain.deployment.sizes import weights_by_size
 from fl_chain.deployment.training import client_workload, owners_workload
 from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
-from fl_chain.files import FileBlob, write_durably
+from fl_chain.files import FileBlob
 from fl_chain.learning.randomness import secret, seeded
 from fl_chain.learning.sites import BudgetSpent, Site, local_update
 from fl_chain.model_files import keep_base, read_tensors
@@ -94,7 +95,7 @@ def _take_part_in(
                 status = party.contract.status()
                 pause = party.poll_seconds(status)
                 if (final := participant.follow(status)) is not None:
-                    write_durably(out, *final.file())
+                    participant.save(out, final)
                     return out
             except (ChainError, Refusal, OSError) as trouble:
                 logger.warning("%s", trouble)
@@ -145,6 +146,10 @@ class _Participant:
             logger.error("round %d: sitting it out, as %s", status.round, reason)
         self._done = status.invitation
         return None
+
+    def save(self, out: Path, final: WholeModel) -> None:
+        schema, settings = self._workload.schema, self._settings
+        save_output(out, final=final, best=None, schema=schema, settings=settings, summary={})
 
     def _take_part(self, status: Status) -> None:
         """Trains and uploads, or resends the upload that it has signed for this round."""

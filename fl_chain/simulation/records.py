@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from fl_chain.learning.data.schema import Schema
+from fl_chain.prediction.meaning import Meaning
+from fl_chain.prediction.predictor import Predictor, model_name, predict_in_memory
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.scores import Scores
 from fl_chain.simulation.result import RoundResult
@@ -80,3 +84,15 @@ class Run(Scores):
     best_model: Any = field(default=None, repr=False)
     best_round: int | None = None
     best_threshold: float | None = None
+    _meaning: Meaning = field(default=Meaning(), repr=False)
+
+    def predict(self, examples: Any, *, last: bool = False, **settings: Any) -> pa.Table:
+        """Predicts for a file, a folder of images, a table or an array, as `fl-chain predict` does.
+        It takes the best model, unless there is none or the `last` one is asked for."""
+        if last or self.best_model is None:
+            module, threshold, name = self.model, self.threshold, model_name(None)
+        else:
+            module, threshold = self.best_model, self.best_threshold
+            name = model_name(self.best_round)
+        predictor = Predictor(module, self._meaning, threshold, name)
+        return predict_in_memory(predictor, self.schema, examples, settings)

@@ -17,6 +17,7 @@ from fl_chain.errors import InputError, RoundFailed, UnusableUpdate
 from fl_chain.lab.catalogue import DEFENCES, find_attack, find_defence
 from fl_chain.lab.defence import Defence
 from fl_chain.learning.state import copied
+from fl_chain.prediction.meaning import Meaning
 from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
@@ -209,6 +210,7 @@ def _run(
         model=workload.result(model),
         schema=workload.schema,
         rounds=records,
+        _meaning=Meaning.of(workload.reading, settings),
     )
     display.finish(run)
     return run

@@ -30,6 +30,7 @@ from fl_chain.learning.learner import Learner
 from fl_chain.learning.models import MODELS
 from fl_chain.learning.own_training import check_training
 from fl_chain.learning.randomness import agreed, seeded
+from fl_chain.learning.reading import Reading
 from fl_chain.learning.sites import DatasetSite, Site, WholeModelSite
 from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.model import Layout, Model
@@ -68,6 +69,11 @@ class Workload:
     def plain_first(self) -> Model:
         """The first model as version 1 would have packed it."""
         return self.whole(self.first).in_one_piece(self.plain_layout)
+
+    @property
+    def reading(self) -> Reading | None:
+        """How the model's outputs are read, if that is known."""
+        return self.learner.objective.reading if self.learner and self.learner.objective else None
 
     @property
     def datasets(self) -> list[Any]:
@@ -231,14 +237,19 @@ def model_maker(settings: Settings) -> MakeModel | None:
     return None if settings.flower.client else MODELS[settings.model]
 
 
+def takes_sizes(make_model: MakeModel) -> bool:
+    """Whether this is a built-in model, or a function with two required arguments."""
+    parameters = inspect.signature(make_model).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    return make_model in MODELS.values() or len(required) == 2
+
+
 def sized(
     make_model: MakeModel, datasets: Datasets, collate: Collate | None = None
 ) -> Callable[[], nn.Module]:
-    """Fills in the inputs' shape and the count of outputs, for a built-in model or a function with
-    two required arguments. Any other function is called with none."""
-    parameters = inspect.signature(make_model).parameters.values()
-    required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-    if make_model not in MODELS.values() and len(required) != 2:
+    """Fills in the inputs' shape and the count of outputs, for a function that `takes_sizes`. Any
+    other is called with no arguments."""
+    if not takes_sizes(make_model):
         return make_model
     if datasets.schema:
         return partial(make_model, datasets.schema.input_shape, datasets.schema.outputs)

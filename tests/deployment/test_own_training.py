@@ -1,7 +1,11 @@
 """A deployment with the user's own model and loss, whose owner has no data."""
 
+import runpy
+
+import numpy as np
 import pytest
 
+import fl_chain
 from fl_chain.deployment.settings import DeploymentSettings
 from fl_chain.deployment.training import first_model
 from fl_chain.protocol.model import Model
@@ -48,3 +52,6 @@ def test_clients_accept_the_first_model_and_the_last_one_records_the_objective(t
         layout = Model((cluster.state("client0") / "model.safetensors").read_bytes()).layout
     assert (layout.objective["kind"], layout.objective["probabilities"]) == ("yes-or-no", True)
     assert layout.frozen == ["0.running_mean", "0.running_var"]
+    own = runpy.run_path(str(tmp_path / "own.py"))["make"]
+    predicted = fl_chain.predict(cluster.state("client0"), np.eye(4), model=own)
+    assert predicted.column_names == ["index", "prediction", "probability_0", "probability_1"]

@@ -11,6 +11,8 @@ import solcx
 import torch
 
 import fl_chain
+from fl_chain.learning.data.options import ReadOptions
+from fl_chain.learning.data.source import read_unlabelled
 from tests.commands import command
 from tests.deployment.cluster import Programs
 from tests.released import checks
@@ -85,6 +87,22 @@ def test_the_exported_sources_compile_to_the_code_that_was_deployed(stored, tmp_
 def test_the_model_loads_into_the_users_module(stored, expected, name):
     path = stored / "runs" / name / "model.safetensors"
     checks.assert_answers(stored, path, expected["runs"][name]["model"])
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_run_predicts_as_the_users_module_does(stored, expected, copy, name, monkeypatch):
+    monkeypatch.chdir(copy)
+    Path("own_network.py").write_text("from user import network\nmake = lambda: network(4, 2)")
+    folder, model = Path("runs", name), expected["runs"][name]["model"]
+    schema, own = fl_chain.Schema.load(folder), ["--model", "own_network:make"] * (name == "python")
+    data = {"tabular": "patients.csv", "watermarked": "noise.npz"}.get(name, "blobs.npz")
+    _, *found = csv.reader(command("predict", folder, f"data/{data}", *own)[1].splitlines())
+    source = read_unlabelled(Path("data", data), schema.columns, ReadOptions(), [])
+    module = checks.loaded(stored, folder / "model.safetensors", model)
+    outputs = module(torch.cat(list(schema.encode(source, []))))
+    assert [row[1] for row in found] == schema.predictions(outputs)
+    probabilities = torch.tensor([list(map(float, row[2:])) for row in found])
+    torch.testing.assert_close(probabilities, outputs.softmax(1))
 
 
 def test_the_schema_encodes_a_table_as_it_did(stored, expected):

@@ -1,0 +1,100 @@
+"""Reads the examples to predict for, from a file or from memory."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from fl_chain.errors import InputError
+from fl_chain.learning.data.options import ReadOptions
+from fl_chain.learning.data.schema import Schema
+from fl_chain.learning.data.source import Source, read_unlabelled
+from fl_chain.learning.data.table import Sheet, Table
+
+_TRIAL_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Unlabelled:
+    """Examples, the `schema` that encodes them, and an id for each under the heading `id_name`.
+    `notes` say what reading and encoding left out."""
+
+    source: Source
+    schema: Schema | None
+    id_name: str
+    ids: pa.Array
+    notes: list[str]
+
+    @classmethod
+    def of(cls, given: Any, schema: Schema | None, options: ReadOptions) -> Self:
+        """Reads a file or a folder, or takes a table, an array or a tensor."""
+        notes: list[str] = []
+        if isinstance(given, str | os.PathLike):
+            columns = schema.columns if schema else []
+            source = read_unlabelled(Path(given).expanduser(), columns, options, notes)
+        elif isinstance(given, Mapping) or hasattr(given, "columns"):
+            source = _table(given, options)
+        else:
+            source = _array(given)
+        if len(source) == 0:
+            raise InputError(f"{source.name} has no examples")
+        if schema is None and source.kind != "arrays":
+            raise InputError(
+                f"this model has no schema to encode the {source.kind} of {source.name}: give its "
+                "inputs as an array or an .npz, or set data.schema"
+            )
+        if schema and schema.features and source.kind == "arrays":
+            raise InputError(
+                f"this model takes a table with the columns {', '.join(schema.columns):.200}, but "
+                f"{source.name} has no names for its own"
+            )
+        name, ids = source.ids()
+        is_data_frame = hasattr(given, "iloc")
+        if name == "row" and is_data_frame and name not in given:
+            name, ids = "index", list(map(str, given.index))
+        return cls(source, schema, name, pa.array(ids, pa.string()), notes)
+
+    def first(self) -> Tensor:
+        """Returns the first few inputs, for a trial of the model."""
+        few = self.source[np.arange(min(len(self.source), _TRIAL_BATCH))]
+        return next(replace(self, source=few, notes=[]).inputs(_TRIAL_BATCH))
+
+    def inputs(self, most: int) -> Iterator[Tensor]:
+        """Yields the model's inputs in order, at `most` so many at a time."""
+        if self.schema:
+            for batch in self.schema.encode(self.source, self.notes):
+                yield from torch.split(batch, most)
+            return
+        # As the model got them in training: not even bytes are scaled.
+        array = self.source.inputs
+        assert isinstance(array, np.ndarray)
+        for start in range(0, len(array), most):
+            yield torch.from_numpy(np.array(array[start : start + most]))
+
+
+def _table(given: Any, options: ReadOptions) -> Source:
+    name = f"the {type(given).__name__}"
+    try:
+        table = pa.table(given)
+    except (pa.ArrowException, ValueError, TypeError) as error:
+        raise InputError(f"cannot read {name} as a table: {error}") from None
+    cells = {column: table[column].combine_chunks() for column in table.column_names}
+    rows = np.arange(table.num_rows)
+    return Source(name, Table(Sheet(name, cells, rows, mark=options.decimal), rows))
+
+
+def _array(given: Any) -> Source:
+    if isinstance(given, Tensor):
+        given = (given.float() if given.dtype == torch.bfloat16 else given).numpy(force=True)
+    if not isinstance(given, np.ndarray) or given.dtype.kind not in "fiub" or given.ndim == 0:
+        raise InputError(
+            "the examples must be a path, a DataFrame, an Arrow table, a dictionary of columns, or "
+            f"an array or tensor of numbers with a row for each, not this {type(given).__name__}"
+        )
+    return Source("the array", given[:, None] if given.ndim == 1 else given)
