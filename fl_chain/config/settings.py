@@ -67,6 +67,14 @@ def _decimal_mark(value: object) -> object:
     return {"point": ".", "dot": ".", "comma": ","}.get(str(value).lower(), value)
 
 
+def _encoding(value: object) -> str | None:
+    try:
+        "".encode(str(value or "utf-8"))
+    except (LookupError, UnicodeError):
+        raise ValueError("it should be an encoding, such as windows-1252 or utf-16") from None
+    return str(value) if value else None
+
+
 def _device(value: object) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(value).strip().lower()):
         raise ValueError("it should be auto, cpu, cuda or cuda:N")
@@ -161,7 +169,7 @@ class DataSettings(Section):
     ignore: Names = ()
     categorical: Names = ()
     decimal: Annotated[Literal[".", ","] | None, BeforeValidator(_decimal_mark)] = None
-    encoding: str | None = Field(default=None, coerce_numbers_to_str=True)
+    encoding: Annotated[str | None, BeforeValidator(_encoding)] = None
     sheet: str | None = Field(default=None, coerce_numbers_to_str=True)
     columns: Names = ()
     image_size: Count | None = Field(default=None, ge=1, le=4096)

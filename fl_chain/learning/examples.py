@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from fl_chain.errors import InputError
 from fl_chain.learning.batches import Batch as Batch
 from fl_chain.learning.batches import Padding, Ragged, split, stack
+from fl_chain.learning.data.sparse import SparseRows
 
 Collate = Callable[[list[Any]], Any]
 
@@ -79,6 +80,8 @@ class DatasetExamples:
             dataset = dataset.dataset
         if type(dataset) is TensorDataset and self._collate is None:
             return [tensor.index_select(0, indices) for tensor in dataset.tensors]
+        if type(dataset) is SparseRows and self._collate is None:
+            return list(dataset[indices])
         examples = [dataset[index] for index in indices.tolist()]
         if self._collate is None:
             return stack(examples, self._padding)
@@ -145,7 +148,7 @@ def fingerprint(groups: Iterable[Examples]) -> str:
             whole = whole.dataset
         if isinstance(whole, TensorDataset) and id(whole) not in seen:
             seen.add(id(whole))
-            for tensor in whole.tensors:
+            for tensor in whole.pieces() if isinstance(whole, SparseRows) else whole.tensors:
                 digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 

@@ -16,17 +16,22 @@ from fl_chain.config.settings import Settings
 from fl_chain.config.validation import Function
 from fl_chain.errors import InputError
 from fl_chain.learning.data.idx import mnist_folder
-from fl_chain.learning.data.images import visible
+from fl_chain.learning.data.images import note_unused, visible
 from fl_chain.learning.data.inference import SchemaOptions, infer_schema
 from fl_chain.learning.data.options import ReadOptions
 from fl_chain.learning.data.schema import Schema
-from fl_chain.learning.data.source import TABLE_SUFFIXES, Source, read_source
+from fl_chain.learning.data.source import Source, read_source
+from fl_chain.learning.data.sparse import SparseRows
 from fl_chain.learning.data.splits import SPLITS, Indices
+from fl_chain.learning.data.texts import GAPS, key_of
 from fl_chain.learning.examples import DatasetExamples, all_targets, is_dataset
 
 Data = Dataset[Any]
 
 _REGRESSION_BINS = 10
+# The files of a folder that are sites. Beside the first kind, the second is often a copy or a
+# codebook.
+_SITE_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq", ".npz"), (".xlsx", ".csv.gz", ".tsv.gz")
 
 
 @dataclass(frozen=True)
@@ -102,10 +107,15 @@ def _read_sources(
 ) -> list[tuple[Source, Source | None]]:
     data = settings.data
     label, columns = (schema.label, schema.columns) if schema else (data.label, [])
+    classes: Sequence[str] | None = None
+    if schema:
+        classes = schema.classes or ()
+    elif key_of(label or "") in map(key_of, data.categorical):
+        classes = GAPS
     return [
-        read_source(path, label, columns, ReadOptions.of(data), notes)
+        read_source(path, label, columns, ReadOptions.of(data), notes, classes)
         for name in names
-        for path in _expand(name_of(name))
+        for path in _expand(name_of(name), notes)
     ]
 
 
@@ -128,6 +138,11 @@ def _from_files(
     trains, tests = [train for train, _ in read], [test for _, test in read if test]
     if data.test:
         given = _read_sources(data.test, settings, schema, notes)
+        replaced = [test for test in tests if all(test.name != s.name for s, _ in given)]
+        notes += [f"{test.name}: left out its test set, for data.test" for test in replaced]
+        own = {train.name for train in trains}
+        unused = [train for train, test in given if test and train.name not in own]
+        notes += [f"{train.name}: left out its training set" for train in unused]
         tests = [test or train for train, test in given]
     elif not tests and holdout:
         rng = np.random.default_rng([settings.seed, 6])
@@ -149,16 +164,18 @@ def _from_files(
     return Datasets(clients, joined([schema.dataset(s, notes) for s in tests if s]), schema, notes)
 
 
-def _expand(name: str) -> list[Path]:
+def _expand(name: str, notes: list[str]) -> list[Path]:
     """The files that a pattern or a folder of tables stands for, with site2 before site10."""
     if name == "mnist":
         return [mnist_folder()]
     path = Path(name).expanduser()
     if path.is_dir():
-        suffixes = {*TABLE_SUFFIXES, ".npz"} - {".txt"}
-        files = [file for file in visible(path) if file.suffix.lower() in suffixes]
-        if not files or any(entry.is_dir() or "-ubyte" in entry.name for entry in visible(path)):
+        entries = visible(path)
+        plain, others = ([e for e in entries if e.name.lower().endswith(s)] for s in _SITE_SUFFIXES)
+        files = plain or others
+        if not files or any(entry.is_dir() or "-ubyte" in entry.name for entry in entries):
             return [path]
+        note_unused(path, sorted(set(entries) - set(files)), notes)
     elif path.exists() or not (files := list(map(Path, glob.glob(str(path))))):  # noqa: PTH207
         return [path]
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
@@ -168,6 +185,9 @@ def joined(parts: list[Data]) -> Any:
     """Concatenates datasets. None if there are none."""
     if len(parts) < 2:
         return parts[0] if parts else None
+    if sparse := [part for part in parts if isinstance(part, SparseRows)]:
+        is_all = sum(map(len, sparse)) == len(whole := ConcatDataset[Any](parts))
+        return SparseRows.joined(sparse) if is_all else whole
     tensors = [part.tensors for part in parts if isinstance(part, TensorDataset)]
     if len(tensors) < len(parts):
         return ConcatDataset(parts)

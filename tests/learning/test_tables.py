@@ -97,7 +97,7 @@ def test_a_declared_schema_rules_and_serves_new_rows(tmp_path):
     )
     data = sites(tmp_path, schema=declared)
     assert data.clients[0].tensors[0].tolist() == [[0, -1], [1, 0], [0, 1]]
-    assert "'east' in the column 'ward', which the schema lacks" in data.notes[0]
+    assert "'east' in the column 'ward', which the schema lacks" in data.notes[1]
     (tmp_path / "new.txt").write_text("name,AGE,ward\nx,60,west\n")
     schema = Schema.load(tmp_path)
     assert schema.inputs(tmp_path / "new.txt").tolist() == [[1, 2]]
@@ -112,7 +112,8 @@ def test_a_declared_schema_rules_and_serves_new_rows(tmp_path):
         ("1,234.5|2", [1234.5, 2]),
         ("1.234,5|1.000", [1234.5, 1000]),
         ("1 234,5 €|−2", [1234.5, -2]),
-        ("12%|(3)", [0.12, -3]),
+        ("12%|0|(3 %)", [0.12, 0, -0.03]),
+        ("$ 5|-$1'200|3-", [5, -1200, -3]),
         ("1,5E-03|+4", [0.0015, 4]),
     ],
 )
@@ -151,10 +152,10 @@ NAMES = "name,age,outcome\n" + "".join(f"p{i},{i},{'ab'[i % 2]}\n" for i in rang
         ("row 2 of .* has 4 cells, but its header has 3", [SITE.replace("30", "30,5")], {}),
         ("'1.234' .* set data.decimal", ["age;ward;outcome\n1.234;a;ill\n"], {}),
         ("2 columns named 'age'", [SITE.replace("ward", "AGE")], {}),
-        ("not UTF-8 text", [SITE.encode("utf-16")], {}),
+        ("not UTF-8 text: set data.encoding", [SITE.encode("utf-16")], {}),
         ("'name' has 50 different texts .* data.ignore", [NAMES] * 3, {}),
         ("no table has the column 'wart': ward", [], {"ignore": "wart"}),
-        ("2 to 100,000 classes", [SITE.replace("well", "ill")] * 3, {}),
+        ("2 to 10,000 classes", [SITE.replace("well", "ill")] * 3, {}),
         ("no example to train on", [""] * 3, {}),
         ("needs one source to split", [], {"split": "dirichlet:1"}),
     ],

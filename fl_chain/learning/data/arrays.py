@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
+from fl_chain.learning.data.memory import check_fits
 
 Pair = tuple[NDArray[Any], NDArray[Any]]
 
@@ -18,15 +19,19 @@ _INPUTS = {"x", "images", "inputs", "features", "data", "arr0"}
 _TARGETS = {"y", "labels", "label", "targets", "target", "arr1"}
 
 
-def read_npz(path: Path) -> tuple[Pair, Pair | None]:
+def read_npz(path: Path, notes: list[str]) -> tuple[Pair, Pair | None]:
     """Reads the training inputs and targets, and the test ones if the file has them."""
     with _opened(path) as arrays:
-        train = _pair(path, arrays, "train") or _pair(path, arrays, "")
+        part = "train" if _named(arrays, "train", _INPUTS | _TARGETS) else ""
+        train = _pair(path, arrays, part)
         if train is None:
             raise InputError(
                 f"{path} has {', '.join(arrays) or 'no arrays'}: name them x and y, or "
                 "x_train, y_train, x_test and y_test"
             )
+        used = [name for p in (part, "test") for name in _named(arrays, p, _INPUTS | _TARGETS)]
+        if others := [name for name in arrays if name not in used]:
+            notes.append(f"{path}: left out {', '.join(others)}")
         return train, _pair(path, arrays, "test")
 
 
@@ -65,16 +70,22 @@ def as_inputs(array: NDArray[Any], name: str) -> NDArray[Any]:
     Examples that are bytes with two or three axes count as images: they are scaled to run from 0 to
     1, with channels first. `name` says where the array is from, in errors.
     """
+    check_fits(array.nbytes + 4 * array.size, name)
     if array.dtype == np.uint8 and array.ndim in (3, 4):
         if array.ndim == 3:
             array = array[:, None]
         elif array.shape[3] <= 4 < array.shape[1]:
             array = np.moveaxis(array, 3, 1)
         return np.asarray(np.divide(array, 255, dtype=np.float32, order="C"))
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+    with np.errstate(over="ignore"):
+        array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float32)
+    if not np.isfinite(array).all():
         row = np.argwhere(~np.isfinite(array))[0][0]
-        raise InputError(f"input {row} of {name} holds NaN or infinity: fill it, or use a table")
-    return array.astype(np.int64 if array.dtype.kind in "iu" else np.float32)
+        raise InputError(
+            f"input {row} of {name} holds NaN, infinity or a number too large for 32 bits: mend "
+            "it, or use a table"
+        )
+    return array
 
 
 def _pair(path: Path, arrays: Any, part: str) -> Pair | None:
@@ -101,6 +112,7 @@ def _named(arrays: Any, part: str, role: set[str]) -> list[str]:
 
 
 def _array(path: Path, arrays: Any, name: str) -> NDArray[Any]:
+    check_fits(2 * arrays.zip.getinfo(f"{name}.npy").file_size, f"{name} of {path}")
     try:
         return np.atleast_1d(arrays[name])
     except ValueError:

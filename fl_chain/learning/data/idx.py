@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import re
 import zlib
+from collections.abc import Iterable
 from math import prod
 from pathlib import Path
 
@@ -34,6 +35,12 @@ def mnist_folder() -> Path:
 
 def is_idx_folder(folder: Path) -> bool:
     return any("-ubyte" in path.name.lower() for path in folder.iterdir())
+
+
+def other_files(paths: Iterable[Path]) -> list[Path]:
+    """Picks those of a folder's entries that `read_idx` does not read."""
+    name = r"(train|t10k)-(images[-.]idx3|labels[-.]idx1)-ubyte(\.gz)?"
+    return [path for path in paths if not re.fullmatch(name, path.name, re.IGNORECASE)]
 
 
 def read_idx(folder: Path, part: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:

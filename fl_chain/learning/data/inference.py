@@ -1,7 +1,10 @@
 """Infers a schema from the training data, for when the user declares none."""
 
+import difflib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from math import isqrt
 from typing import Any
 
@@ -10,7 +13,8 @@ from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
 from fl_chain.learning.data.arrays import as_inputs
-from fl_chain.learning.data.images import common_shape
+from fl_chain.learning.data.identifiers import identifies_rows
+from fl_chain.learning.data.images import survey
 from fl_chain.learning.data.schema import (
     Category,
     Number,
@@ -20,10 +24,11 @@ from fl_chain.learning.data.schema import (
     label_texts,
 )
 from fl_chain.learning.data.source import Source
-from fl_chain.learning.data.table import Table, key_of, nearest
+from fl_chain.learning.data.table import Table, check_units, for_each_column
+from fl_chain.learning.data.texts import key_of, nearest, truth_keys
 
 MAX_CATEGORIES = 1000
-MAX_CLASSES = 100_000
+MAX_CLASSES = 10_000
 # Numbers in a label column are classes, if they are whole and no more than this many.
 _FEW_CLASSES = 20
 # Arrays with larger values are taken to be unscaled.
@@ -68,10 +73,11 @@ def infer_schema(
             raise InputError(f"set data.label to the column of {first.name} to predict: {names}")
         fields = {"label": options.label, "features": _features(tables, options, notes)}
     elif first.kind == "images":
-        fields = {"shape": common_shape(np.concatenate(arrays).tolist(), options.image_size)}
+        shape, white = survey(np.concatenate(arrays).tolist(), options.image_size, notes)
+        fields = {"shape": shape, "scaling": white and [Scaling(scale=white)]}
     else:
         fields = _array_fields(arrays, first.name, options)
-    return Schema(**fields, **_label_fields(trains, tests, options))
+    return Schema(**fields, **_label_fields(trains, tests, options, notes))
 
 
 def _features(
@@ -83,25 +89,47 @@ def _features(
     for name in (*options.ignore, *options.categorical):
         if key_of(name) not in names:
             raise InputError(f"no table has the column {name!r}: {nearest(name, names.values())}?")
-    categorical = set(map(key_of, options.categorical))
-    features: list[Number | Category] = []
-    for key in sorted(names.keys() - set(map(key_of, [*options.ignore, options.label or ""]))):
-        name = names[key]
-        if key not in categorical and (key == "id" or key.startswith("unnamed:")):
-            notes.append(f"left out the column {name!r}, as it only numbers the rows")
-            continue
-        filled = sum(int(table.filled(name).sum()) for table in tables)
-        if filled == 0:
-            notes.append(f"left out the column {name!r}, which is empty")
-        elif key not in categorical and 2 * sum(t.count_numbers(name) for t in tables) >= filled:
-            values = np.concatenate([table.numbers(name) for table in tables])
-            known = values[~np.isnan(values)]
-            features.append(Number(name=name, gaps=len(known) < len(values), **_moments(known)))
-        else:
-            features.append(_category(name, tables, filled, key in categorical))
-    if not features:
-        raise InputError(f"{tables[0].sheet.file} has no column to learn from")
+    keys = sorted(names.keys() - set(map(key_of, [*options.ignore, options.label or ""])))
+    left_out = list[str]()
+    found = for_each_column(keys, lambda key: _feature(names[key], tables, options, left_out))
+    if not (features := [feature for feature in found if feature]):
+        why = "".join(f"; {note}" for note in left_out)
+        raise InputError(f"{tables[0].sheet.file} has no column to learn from{why}")
+    notes += left_out
     return features
+
+
+def _feature(
+    name: str, tables: Sequence[Table], options: SchemaOptions, notes: list[str]
+) -> Number | Category | None:
+    """Returns None for a column that is left out, and says why in `notes`."""
+    is_category = key_of(name) in map(key_of, options.categorical)
+    if not is_category and identifies_rows(name, tables):
+        notes.append(f"left out the column {name!r}, as it only identifies rows")
+        return None
+    filled = sum(int(table.filled(name).sum()) for table in tables)
+    if filled == 0:
+        notes.append(f"left out the column {name!r}, which is empty")
+        return None
+    count = 0 if is_category else sum(table.count_numbers(name) for table in tables)
+    if 2 * count < filled or (count < filled and _is_yes_or_no(name, tables)):
+        return _category(name, tables, filled, is_category)
+    values = np.concatenate([table.numbers(name) for table in tables])
+    check_units(tables, name)
+    sample = tables[0][np.arange(min(len(tables[0]), 100))]
+    if any(re.fullmatch(r"0\d+", text) for text in sample.spellings(name)):
+        notes.append(
+            f"read the column {name!r} as numbers, though it has leading zeros: list it in "
+            "data.categorical if it holds codes"
+        )
+    known = values[~np.isnan(values)]
+    return Number(name=name, gaps=len(known) < len(values), **_moments(known))
+
+
+def _is_yes_or_no(name: str, tables: Sequence[Table]) -> bool:
+    return (
+        truth_keys(value for table in tables for value in table.texts(name).present()) is not None
+    )
 
 
 def _category(name: str, tables: Sequence[Table], filled: int, asked_for: bool) -> Category:
@@ -133,37 +161,77 @@ def _array_fields(
 
 
 def _label_fields(
-    trains: Sequence[Source], tests: Sequence[Source], options: SchemaOptions
+    trains: Sequence[Source], tests: Sequence[Source], options: SchemaOptions, notes: list[str]
 ) -> dict[str, Any]:
     """Infers the schema's fields for the labels: `classes`, or a regression's `target` or
     `outputs`."""
     sources, label, labels = [*trains, *tests], options.label, trains[0].labels
     if labels is not None and labels.ndim > 1:
         return {"outputs": int(np.prod(labels.shape[1:]))}
-    if options.task == "regression" or (
-        options.task == "auto" and _looks_continuous(sources, label)
-    ):
+    is_open = options.task == "auto" and key_of(label or "") not in map(key_of, options.categorical)
+    if options.task == "regression" or (is_open and _looks_continuous(sources, label)):
         if labels is not None and not options.scale_arrays:
             return {}
+        check_units([s.inputs for s in sources if isinstance(s.inputs, Table)], label or "")
         return {"target": _moments(np.concatenate([label_numbers(s, label) for s in trains]))}
 
     classes = _distinct(value for s in sources for value in label_texts(s, label).present())
     if trains[0].kind == "arrays" and all(value.isdecimal() for value in classes):
         # A user's own model scores the classes by their numbers.
-        classes = list(map(str, range(min(int(classes[-1]), MAX_CLASSES) + 1)))
+        if int(classes[-1]) >= MAX_CLASSES:
+            raise InputError(
+                f"{trains[0].name} numbers its classes up to {classes[-1]}, and the limit is "
+                f"{MAX_CLASSES:,}: number them from 0, or set task=regression"
+            )
+        classes = list(map(str, range(int(classes[-1]) + 1)))
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"a classifier needs 2 to {MAX_CLASSES:,} classes, but the labels have "
             f"{len(classes):,}, such as {classes[0]!r}: check data.label and task"
         )
+    if is_open and trains[0].kind == "table":
+        _check_classes(classes, sources, label or "", notes)
     return {"classes": classes}
+
+
+def _check_classes(
+    classes: list[str], sources: Sequence[Source], label: str, notes: list[str]
+) -> None:
+    """Refuses labels that are hardly classes, and reports classes that may be one."""
+    remedy = "mend it, or list it in data.categorical if these are its classes"
+    rows = sum(map(len, sources))
+    if len(classes) > _FEW_CLASSES:
+        measured = sum(bool(re.fullmatch(r"[<>~+-]?[\d.,]+ ?\D+", value)) for value in classes)
+        if 2 * measured > len(classes) or 2 * len(classes) > rows:
+            kind = "numbers with a unit" if 2 * measured > len(classes) else "names or free text"
+            raise InputError(
+                f"the label {label!r} has {len(classes):,} different texts in {rows:,} rows, such "
+                f"as {classes[0]!r}, which look like {kind}: {remedy}"
+            )
+        return
+    for first, second in combinations(classes, 2):
+        if _is_one_number(first, second):
+            raise InputError(f"the label {label!r} has both {first!r} and {second!r}: {remedy}")
+        a, b = (re.sub(r"(?<=\w)[ -](?=\w)", "", key_of(value)) for value in (first, second))
+        is_short = a.isalpha() and b.isalpha() and (a.startswith(b) or b.startswith(a))
+        is_typo = a.isalpha() and difflib.SequenceMatcher(None, a, b).ratio() > 0.87
+        if len(classes) > 2 and (a == b or is_short or is_typo):
+            notes.append(f"the label {label!r} has both {first!r} and {second!r}, as two classes")
+
+
+def _is_one_number(first: str, second: str) -> bool:
+    try:
+        return float(first) == float(second)
+    except ValueError:
+        return False
 
 
 def _looks_continuous(sources: Sequence[Source], label: str | None) -> bool:
     """Tells whether the labels look like a regression's: numbers, and either many different ones or
     not all whole. An array of integers always holds classes."""
     tables = [source.inputs for source in sources if isinstance(source.inputs, Table)]
-    if tables and 2 * sum(t.count_numbers(label or "") for t in tables) <= sum(map(len, tables)):
+    count, rows = sum(table.count_numbers(label or "") for table in tables), sum(map(len, tables))
+    if tables and (2 * count <= rows or (count < rows and _is_yes_or_no(label or "", tables))):
         return False
     if not tables and all(s.labels is not None and s.labels.dtype.kind != "f" for s in sources):
         return False
@@ -175,15 +243,18 @@ def _moments(values: NDArray[Any]) -> dict[str, Any]:
     """Returns the mean and the scale that standardise `values`. They are summed in sorted order, so
     that the order of the rows changes no digit."""
     ordered = np.sort(values.astype(np.float64))
-    mean = float(ordered.mean())
-    constant = ordered[0] == ordered[-1]
-    return {"mean": mean, "scale": max(abs(mean), 1) if constant else float(ordered.std())}
+    # Dividing by a power of two changes no digit, and keeps the squares of huge values finite.
+    power = int(np.frexp(max(-ordered[0], ordered[-1]))[1])
+    small = np.ldexp(ordered, -power)
+    mean, scale = (float(np.ldexp(moment, power)) for moment in (small.mean(), small.std()))
+    return {"mean": mean, "scale": max(abs(mean), 1) if ordered[0] == ordered[-1] else scale}
 
 
 def _distinct(values: Iterable[str]) -> list[str]:
     """Lists the different values, in one spelling each: whole numbers first, by value, and then the
-    rest alphabetically."""
-    spellings = {key_of(value): value for value in sorted(values, reverse=True)}
+    rest alphabetically. No comes before yes, however they are written."""
+    values = sorted(values, reverse=True)
+    spellings = dict(zip(truth_keys(values) or map(key_of, values), values, strict=True))
 
     def order(key: str) -> tuple[int, int, str]:
         return (0, int(key), "") if key.removeprefix("-").isdecimal() else (1, 0, key)

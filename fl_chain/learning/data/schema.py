@@ -1,6 +1,7 @@
 """The schema, which makes all clients encode their data alike: the features in order, their
 scaling, and the classes."""
 
+import warnings
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
@@ -14,12 +15,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
+from fl_chain.config.settings import DataSettings
+from fl_chain.config.validation import validated
 from fl_chain.errors import InputError
 from fl_chain.learning.data.arrays import as_inputs
 from fl_chain.learning.data.images import ImageFiles
+from fl_chain.learning.data.memory import check_fits
 from fl_chain.learning.data.options import ReadOptions
 from fl_chain.learning.data.source import Source, read_unlabelled
-from fl_chain.learning.data.table import Table, Texts, key_of
+from fl_chain.learning.data.sparse import Entry, SparseRows, dense_rows
+from fl_chain.learning.data.table import Table, for_each_column
+from fl_chain.learning.data.texts import Texts, key_of
 from fl_chain.learning.evidence import in_unit, last_activation
 from fl_chain.learning.reading import Reading
 from fl_chain.protocol.encoding import Floats
@@ -28,6 +34,8 @@ from fl_chain.runs import committed_path
 
 # `encode` gives at most this many examples at once, and fewer if they hold more values than that.
 _BATCH_ROWS, _BATCH_VALUES = 4096, 2**22
+# A table is kept sparse if it has this many inputs more than four for each column.
+_DENSE_EXTRA = 256
 
 
 class _Strict(BaseModel):
@@ -41,7 +49,8 @@ class Scaling(_Strict):
     scale: float = Field(default=1, gt=0)
 
     def apply(self, values: NDArray[Any]) -> Floats:
-        return np.asarray((values - self.mean) / self.scale)
+        with np.errstate(over="ignore"):
+            return np.asarray((values - self.mean) / self.scale)
 
 
 class Number(Scaling):
@@ -55,11 +64,15 @@ class Number(Scaling):
     def width(self) -> int:
         return 1 + self.gaps
 
-    def write(self, table: Table, out: NDArray[np.float32], notes: list[str]) -> None:
-        """Encodes this column of `table` into `out`, which has `width` columns."""
+    def entries(self, table: Table, notes: list[str]) -> list[Entry]:
+        """Encodes this column of `table`, as the place and the value of each of its inputs."""
         values = self.apply(table.numbers(self.name))
-        out[:, 0] = np.nan_to_num(values)
-        out[:, 1:] = np.isnan(values)[:, None]
+        if (too_large := np.abs(values) > np.finfo(np.float32).max).any():
+            cell = table.describe(self.name, too_large.argmax())
+            raise InputError(f"{cell}, which is too large for the schema's scale, {self.scale:g}")
+        gaps = np.isnan(values)
+        entries: list[Entry] = [(0, np.where(gaps, 0, values).astype(np.float32)), (1, gaps)]
+        return entries[: self.width]
 
 
 class Category(_Strict):
@@ -72,15 +85,15 @@ class Category(_Strict):
     def width(self) -> int:
         return len(self.values)
 
-    def write(self, table: Table, out: NDArray[np.float32], notes: list[str]) -> None:
-        """Encodes this column of `table` into `out`, and reports unknown values in `notes`."""
+    def entries(self, table: Table, notes: list[str]) -> list[Entry]:
+        """Encodes this column of `table`, and reports unknown values in `notes`."""
         indices = table.texts(self.name).places_in(self.values)
-        out[:] = indices[:, None] == np.arange(self.width)
         if len(unknown := np.flatnonzero((indices < 0) & table.filled(self.name))):
             notes.append(
                 f"{table.describe(self.name, unknown[0])}, which the schema lacks: "
                 f"{len(unknown)} such values count as missing"
             )
+        return [(np.maximum(indices, 0), indices >= 0)] if self.values else []
 
 
 class Schema(_Strict):
@@ -151,12 +164,17 @@ class Schema(_Strict):
     def columns(self) -> list[str]:
         return [feature.name for feature in self.features or []]
 
-    def inputs(self, path: str | Path, decimal: str | None = None) -> Tensor:
-        """Reads a table and encodes its rows as the model's inputs. The table needs no label."""
+    def inputs(self, path: str | Path, decimal: str | None = None, **options: Any) -> Tensor:
+        """Reads a table and encodes its rows as the model's inputs. The table needs no label.
+        Keywords are the settings `data.decimal`, `encoding`, `sheet` and `columns`."""
         if not self.features:
             raise InputError("this schema is not a table's")
-        source = read_unlabelled(Path(path), self.columns, ReadOptions(decimal=decimal), [])
-        return self._inputs(source, [])
+        reading = ReadOptions.of(validated(DataSettings, {"decimal": decimal, **options}))
+        notes = list[str]()
+        inputs = self._inputs(read_unlabelled(Path(path), self.columns, reading, notes), notes)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return inputs
 
     def encode(self, source: Source, notes: list[str]) -> Iterator[Tensor]:
         """Yields the model's inputs for all of a source's examples, in order and in batches. It
@@ -166,8 +184,11 @@ class Schema(_Strict):
         if isinstance(source.inputs, np.ndarray) and source.kind == "images":
             for start in range(0, len(source), size):
                 files = source.inputs[start : start + size].tolist()
-                images = ImageFiles(files, torch.empty(len(files)), self.shape)
+                images = self._images(files, torch.empty(len(files)))
                 yield torch.stack([images[index][0] for index in range(len(files))])
+        elif isinstance(source.inputs, Table) and len(source) and self._is_sparse:
+            rows = self._sparse(source.inputs, torch.empty(len(source)), notes)
+            yield from map(rows.inputs_at, torch.split(torch.arange(len(rows)), size))
         elif len(source):
             yield from torch.split(self._inputs(source, notes), size)
 
@@ -192,7 +213,9 @@ class Schema(_Strict):
         self._check_kind(source)
         targets = torch.from_numpy(self._targets(source))
         if isinstance(source.inputs, np.ndarray) and source.kind == "images":
-            return ImageFiles(source.inputs.tolist(), targets, self.shape)
+            return self._images(source.inputs.tolist(), targets)
+        if isinstance(source.inputs, Table) and self._is_sparse:
+            return self._sparse(source.inputs, targets, notes)
         return TensorDataset(self._inputs(source, notes), targets)
 
     def _check_kind(self, source: Source) -> None:
@@ -200,14 +223,30 @@ class Schema(_Strict):
         if not is_fit or (source.kind == "images" and len(self.shape) != 3):
             raise InputError(f"{source.name} holds {source.kind}, which the schema is not for")
 
+    @property
+    def _is_sparse(self) -> bool:
+        return self.input_shape[0] > 4 * len(self.columns) + _DENSE_EXTRA
+
+    def _images(self, files: list[Path], targets: Tensor) -> ImageFiles:
+        return ImageFiles(
+            files, targets, self.shape, self.scaling[0].scale if self.scaling else None
+        )
+
+    def _sparse(self, table: Table, targets: Tensor, notes: list[str]) -> SparseRows:
+        return SparseRows.of(self._entries(table, notes), self.input_shape[0], targets)
+
+    def _entries(self, table: Table, notes: list[str]) -> list[Entry]:
+        features, entries, start = self.features or [], list[Entry](), 0
+        encoded = for_each_column(features, lambda feature: feature.entries(table, notes))
+        for feature, own in zip(features, encoded, strict=True):
+            entries += [(start + place, values) for place, values in own]
+            start += feature.width
+        return entries
+
     def _inputs(self, source: Source, notes: list[str]) -> Tensor:
         if isinstance(source.inputs, Table):
-            by_column = np.empty((len(source), *self.input_shape), np.float32, order="F")
-            start = 0
-            for feature in self.features or []:
-                feature.write(source.inputs, by_column[:, start : start + feature.width], notes)
-                start += feature.width
-            return torch.from_numpy(np.ascontiguousarray(by_column))
+            check_fits(4 * len(source) * self.input_shape[0], source.name)
+            return dense_rows(self._entries(source.inputs, notes), len(source), self.input_shape[0])
         array = as_inputs(source.inputs, source.name)
         if array.shape[1:] != self.shape:
             raise InputError(
@@ -222,7 +261,10 @@ class Schema(_Strict):
     def _targets(self, source: Source) -> NDArray[Any]:
         if not self.classes:
             values = label_numbers(source, self.label)
-            return (self.target or Scaling()).apply(values).astype(np.float32)
+            values = (self.target or Scaling()).apply(values)
+            if np.abs(values).max() > np.finfo(np.float32).max:
+                raise InputError(f"{source.name} has a target that is too large for 32 bits")
+            return values.astype(np.float32)
         texts = label_texts(source, self.label)
         indices = texts.places_in(self.classes)
         if (indices < 0).any():
