@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
 from fl_chain.learning.data import numbers
-from fl_chain.learning.data.sheet import Sheet
+from fl_chain.learning.data.sheet import Sheet as Sheet
 from fl_chain.learning.data.splits import Indices
 from fl_chain.learning.data.texts import Texts, as_text, key_of, names_an_id, nearest
 from fl_chain.protocol.encoding import Floats
