@@ -107,6 +107,10 @@ def test_doubtful_readings_are_reported(tmp_path):
     notes = " ".join(loaded(tmp_path, {"y": ["M", "male", "f", "NA"], "zip": ["021", "9"]}).notes)
     assert "50 rows with no label ('NA' counts as none)" in notes
     assert "has both 'M' and 'male'" in notes
+    dates = loaded(tmp_path, {"seen": ["2024-01-31"]}, {"seen": ["31 Jan 2024", "1/31/24"]})
+    assert dates.notes == [
+        "read the dates in the column 'seen' as categories, each as it is spelled"
+    ]
     assert "'zip' as numbers, though it has leading zeros" in notes
 
 

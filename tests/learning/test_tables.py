@@ -156,7 +156,7 @@ NAMES = "name,age,outcome\n" + "".join(f"p{i},{i},{'ab'[i % 2]}\n" for i in rang
         ("'name' has 50 different texts .* data.ignore", [NAMES] * 3, {}),
         ("no table has the column 'wart': ward", [], {"ignore": "wart"}),
         ("2 to 10,000 classes", [SITE.replace("well", "ill")] * 3, {}),
-        ("no example to train on", [""] * 3, {}),
+        (r"no example to train on; .*site8\.csv has no rows", [""] * 3, {}),
         ("needs one source to split", [], {"split": "dirichlet:1"}),
     ],
 )

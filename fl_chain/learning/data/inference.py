@@ -31,6 +31,7 @@ MAX_CATEGORIES = 1000
 MAX_CLASSES = 10_000
 # Numbers in a label column are classes, if they are whole and no more than this many.
 _FEW_CLASSES = 20
+_DATE = re.compile(r"\d{1,4}([-/. ])(\d\d?|[^\W\d]{3,9})\1\d{2,4}\b")
 # Arrays with larger values are taken to be unscaled.
 _SCALED_LIMIT = 10
 
@@ -59,7 +60,7 @@ def infer_schema(
     `notes`."""
     trains, tests = ([source for source in group if len(source)] for group in (trains, tests))
     if not trains:
-        raise InputError("the data holds no example to train on")
+        raise InputError("; ".join(["the data holds no example to train on", *notes[:3]]))
     first = trains[0]
     for other in (*trains, *tests):
         if other.kind != first.kind:
@@ -113,7 +114,12 @@ def _feature(
         return None
     count = 0 if is_category else sum(table.count_numbers(name) for table in tables)
     if 2 * count < filled or (count < filled and _is_yes_or_no(name, tables)):
-        return _category(name, tables, filled, is_category)
+        category = _category(name, tables, filled, is_category)
+        if not is_category and all(map(_DATE.match, category.values)):
+            notes.append(
+                f"read the dates in the column {name!r} as categories, each as it is spelled"
+            )
+        return category
     values = np.concatenate([table.numbers(name) for table in tables])
     check_units(tables, name)
     sample = tables[0][np.arange(min(len(tables[0]), 100))]
