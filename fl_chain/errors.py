@@ -37,5 +37,9 @@ class Reverted(ChainError):
     """The contract refused a call."""
 
 
+class FalseClaim(FlChainError):
+    """A claim to a watermark does not agree with the mark that is registered on the chain."""
+
+
 class RoundFailed(FlChainError):
     """A round ended, or can go no further, without a new model."""

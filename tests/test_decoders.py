@@ -41,6 +41,8 @@ from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.watermark.claim import Claim
 from fl_chain.watermark.key import Key
 from fl_chain.watermark.key_file import OwnedKey, load_key, save_key
+from fl_chain.watermark.revealed import Triggers
+from fl_chain.watermark.version1 import Version1Key, Version1Triggers
 from tests.deployment.cluster import write_key
 from tests.learning.toys import train
 from tests.protocol.parties import Parties
@@ -213,10 +215,12 @@ def test_settings_and_keys(rng, tmp_path, monkeypatch):
     key = Key(bytes(20), (4,), 2, 3)
     save_key(mark := tmp_path / "mark.json", OwnedKey(key, 0))
     survives_as_file(rng, mark, lambda path: load_key(path).key.root)
-    (claim := tmp_path / "claim.json").write_text(
-        Claim(0, Binding(1, bytes(32)), 0, key.inputs, key.salts, [[]] * 3).dumps()
-    )
-    survives_as_file(rng, claim, lambda path: Claim.load(path).reveals)
+    old = Version1Triggers.of(Version1Key(bytes(20), (4,), 2, 3), 0, 3)
+    for triggers in (Triggers.of(key, 0, 3), old):
+        (claim := tmp_path / "claim.json").write_text(
+            Claim(0, Binding(1, bytes(32)), triggers).dumps()
+        )
+        survives_as_file(rng, claim, lambda path: Claim.load(path).triggers.inputs)
     Accountant(account := tmp_path / "account.json", None).charge(1)
     survives_as_file(rng, account, lambda path: Accountant(path, 5))
 

@@ -1,16 +1,16 @@
 """Typed bindings of `Watermarks.sol`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from fl_chain.chain.abi import Artifact
+from fl_chain.chain.abi import SHIPPED, Artifact, Struct
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.deployed import Deployed
 from fl_chain.chain.node import address_from
 from fl_chain.chain.state import Phase
 from fl_chain.errors import InputError
 from fl_chain.protocol.identity import Identity
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.parameters import Address, ClientId
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,12 @@ class Binding:
 
 @dataclass(frozen=True)
 class Reveal:
-    """One revealed trigger: its hash, its salt, and the Merkle proof that the mark's root has
-    it."""
+    """Consecutive triggers from the index `first` on: the hash of their form, their seeds, and the
+    Merkle proof that the mark's root has them."""
 
-    input_hash: bytes
-    salt: bytes
+    form: bytes
+    first: int
+    seeds: list[bytes]
     proof: list[bytes]
 
 
@@ -49,11 +50,16 @@ class WatermarksContract(Deployed):
     """Registers a federation's marks, looks them up, and checks their revealed triggers."""
 
     def __init__(self, federation: FederationContract) -> None:
-        super().__init__(federation.node, federation.registry.watermarks(), Artifact("Watermarks"))
-        self._federation = federation
+        self._federation, self.is_of_version_1 = federation, federation.kind.version == 1
+        artifact = Artifact("Watermarks", SHIPPED / "v1" if self.is_of_version_1 else SHIPPED)
+        super().__init__(federation.node, federation.registry.watermarks(), artifact)
 
-    def register(self, owner: Identity, root: bytes, triggers: int, classes: int) -> None:
-        self._transact(owner, "register", root, triggers, classes)
+    def register(
+        self, owner: Identity, client: ClientId, root: bytes, triggers: int, classes: int
+    ) -> None:
+        """Registers a mark for the enrolled `client`, whose key is `owner`."""
+        enrolled = [] if self.is_of_version_1 else [client]
+        self._transact(owner, "register", *enrolled, root, triggers, classes)
 
     def mark(self, id_: int) -> Mark:
         struct = self._call("getMark", id_)
@@ -94,22 +100,34 @@ class WatermarksContract(Deployed):
             raise InputError("no model has been committed since this key was registered")
         return binding
 
-    def labels(
-        self, id_: int, binding: Binding, first: int, reveals: Sequence[Reveal]
-    ) -> list[int]:
-        """Has the contract check the triggers revealed from `first` on, and give their labels."""
-        return list(self._call("labels", *_arguments(id_, binding, first, reveals)))
+    def labels(self, id_: int, binding: Binding, reveal: Reveal) -> list[int]:
+        """Has the contract check revealed triggers, and give their labels."""
+        return list(self._call("labels", id_, _struct(binding), asdict(reveal)))
 
-    def reveal(
-        self, sender: Identity, id_: int, binding: Binding, first: int, reveals: Sequence[Reveal]
-    ) -> None:
+    def open(self, sender: Identity, id_: int, binding: Binding, reveal: Reveal) -> None:
         """Publishes revealed triggers on the chain."""
-        self._transact(sender, "open", *_arguments(id_, binding, first, reveals))
+        if self.is_of_version_1:
+            raise InputError(
+                "this mark is in a contract of version 1, which cannot read a new key's triggers: "
+                "the claim's file holds without being published"
+            )
+        self._transact(sender, "open", id_, _struct(binding), asdict(reveal))
+
+    def open_version_1(
+        self,
+        sender: Identity,
+        id_: int,
+        binding: Binding,
+        first: int,
+        openings: Sequence[tuple[bytes, bytes, list[bytes]]],
+    ) -> None:
+        """Publishes triggers of version 1, each as its hash, its salt and its Merkle proof."""
+        structs = [dict(zip(("inputHash", "salt", "proof"), one, strict=True)) for one in openings]
+        self._transact(sender, "open", id_, _struct(binding), first, structs)
 
 
-def _arguments(id_: int, binding: Binding, first: int, reveals: Sequence[Reveal]) -> list[object]:
-    structs = [{"inputHash": r.input_hash, "salt": r.salt, "proof": r.proof} for r in reveals]
-    return [id_, {"round": binding.round, "modelHash": binding.model_hash}, first, structs]
+def _struct(binding: Binding) -> Struct:
+    return {"round": binding.round, "modelHash": binding.model_hash}
 
 
 def watermarks_of(federation: FederationContract) -> list[WatermarksContract]:

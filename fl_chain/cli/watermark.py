@@ -13,7 +13,7 @@ import typer
 from fl_chain.cli.common import AsJson, Assignments, Out, commands
 from fl_chain.cli.inspection import Contract, Rpc, live
 from fl_chain.cli.parties import MAX_FEE, Data, File, Key, MaxFee, PassphraseFile, open_party
-from fl_chain.errors import InputError, Reverted
+from fl_chain.errors import FalseClaim, InputError
 
 if TYPE_CHECKING:
     from fl_chain.chain.contract import FederationContract
@@ -39,6 +39,13 @@ Predictor = Annotated[
 MarkFile = Annotated[
     Path | None, typer.Option("--mark", metavar="FILE", help="A deployed client's watermark key.")
 ]
+
+# What `check` adds about a claim of version 1, by whether it verifies.
+_VERSION_1 = {
+    True: "; as it is of version 1, only if you trust this federation's edges",
+    False: "; a claim of version 1 is charged for all that its proofs could hide, so its owner "
+    "should make a new one with `fl-chain watermark claim`",
+}
 
 
 @dataclass(frozen=True)
@@ -184,11 +191,10 @@ def claim(
     with _federation(target, rpc, None) as federation:
         made = make_claim(key, holder_of(federation, key.owner, key.root), suspect, first)
     out.write_text(made.dumps(), "utf-8")
+    print(f"{out} reveals triggers {first} to {first + len(made.triggers) - 1} of {key.triggers}")
     if publish:
         party = open_party(target, publish, passphrase_file, rpc)
-        revealed = (made.mark, made.binding, made.first, made.reveals)
-        holder_of(party.contract, key.owner, key.root).reveal(party.identity, *revealed)
-    print(f"{out} reveals triggers {first} to {first + len(made.salts) - 1} of {key.triggers}")
+        made.publish(holder_of(party.contract, key.owner, key.root), party.identity)
 
 
 @app.command()
@@ -210,7 +216,9 @@ def check(
     from fl_chain.chain.watermarks import watermarks_of
     from fl_chain.watermark.claim import Claim, check_claim, deployment_of
 
-    suspect, results = _Suspect(chain, model, architecture, predict), list[dict[str, Any]]()
+    # The chain's folder may be the claimant's, so it has no say in how another suspect is run.
+    suspect = _Suspect(None if model else chain, model, architecture, predict)
+    results = list[dict[str, Any]]()
     loaded = [Claim.load(path) for path in claims]
     with _federation(chain, rpc, contract) as federation:
         deployments = watermarks_of(federation)
@@ -224,8 +232,10 @@ def check(
                 owner = to_checksum_address(mark.owner)
                 result |= {"owner": owner, "registered": time, **asdict(finding)}
                 result["verdict"] = f"mark {mark.id} of {owner}, registered {time}: {finding}"
-            except Reverted as refusal:
-                result["verdict"] = str(refusal)
+                if one.is_of_version_1:
+                    result["verdict"] += _VERSION_1[finding.verified]
+            except FalseClaim as refusal:
+                result["verdict"] = f"refused, as {refusal}"
             results.append(result)
     winner = next((result["claim"] for result in results if result["verified"]), None)
     if as_json:

@@ -12,6 +12,7 @@ from fl_chain.errors import InputError
 from fl_chain.training.protections import new_key
 from fl_chain.watermark.key import Key
 from fl_chain.watermark.key_file import OwnedKey, load_key, save_key
+from fl_chain.watermark.version1 import Version1Key
 
 
 def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Path) -> Mark:
@@ -29,7 +30,9 @@ def register_mark(party: Party, settings: Settings, has_own_data: bool, path: Pa
         save_key(path, OwnedKey(key, client), passphrase(party.passphrase_file, path, new=True))
     watermarks = holder_of(party.contract, key.owner, key.root)
     if watermarks.lookup(key.owner, key.root) is None:
-        watermarks.register(party.identity, key.root, key.triggers, key.classes)
+        if isinstance(key, Version1Key) and not watermarks.is_of_version_1:
+            raise InputError(f"{path} is a key of version 1: name a new file, for a new key")
+        watermarks.register(party.identity, party.client_id(), key.root, key.triggers, key.classes)
     return watermarks.find(key.owner, key.root)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from eth_abi.exceptions import DecodingError
 
-from fl_chain.chain.abi import Artifact, Event, rounds_artifact
+from fl_chain.chain.abi import SHIPPED, Artifact, Event, rounds_artifact
 from fl_chain.chain.archive import entry_of, read_archive
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.deployed import NoContract
@@ -26,7 +26,9 @@ _EIP_1559 = ("chain_id", "nonce", "tip", "max_fee", "gas", "to", "value", "data"
 @cache
 def artifact(name: str) -> Artifact:
     """Decodes a contract of any release. "Federation" stands for the sealed kind too."""
-    return rounds_artifact() if name == "Federation" else Artifact(name)
+    if name == "Federation":
+        return rounds_artifact()
+    return Artifact(name, also=Artifact(name, SHIPPED / "v1") if name == "Watermarks" else None)
 
 
 @dataclass(eq=False)

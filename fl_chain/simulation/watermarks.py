@@ -43,7 +43,7 @@ def enrol_owners(
             watermarks, key = WatermarksContract(federation.contract), owned.key
             if watermarks.lookup(account, key.root) is None:
                 development.fund(federation.node, account)
-                watermarks.register(identity, key.root, key.triggers, key.classes)
+                watermarks.register(identity, client, key.root, key.triggers, key.classes)
         owners.append(owned)
     return owners
 

@@ -10,8 +10,9 @@ from fl_chain.errors import InputError
 from fl_chain.files import write_durably
 from fl_chain.protocol.parameters import Address, ClientId
 from fl_chain.watermark.key import Key
+from fl_chain.watermark.version1 import Version1Key
 
-_FORMAT = 1
+_KINDS = {kind.FORMAT: kind for kind in (Key, Version1Key)}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class OwnedKey:
 def save_key(path: Path, owned: OwnedKey, passphrase: str | None = None) -> None:
     key = owned.key
     secret = key.secret.hex() if passphrase is None else keystore.encrypt(key.secret, passphrase)
-    document = {"format": _FORMAT, "client": owned.client, "owner": key.owner.hex()}
+    document = {"format": key.FORMAT, "client": owned.client, "owner": key.owner.hex()}
     document |= {"shape": key.shape, "classes": key.classes, "triggers": key.triggers}
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_durably(
@@ -38,7 +39,7 @@ def save_key(path: Path, owned: OwnedKey, passphrase: str | None = None) -> None
 def load_key(path: Path, passphrase: Callable[[], str] = str) -> OwnedKey:
     try:
         document = json.loads(path.read_text("utf-8-sig"))
-        if document["format"] != _FORMAT:
+        if document["format"] not in _KINDS:
             raise ValueError(f"its format is {document['format']}, so upgrade fl-chain")
         if isinstance(stored := document["secret"], str):
             secret = bytes.fromhex(stored)
@@ -50,7 +51,8 @@ def load_key(path: Path, passphrase: Callable[[], str] = str) -> OwnedKey:
             raise ValueError("a number in it is not a count")
         if (len(owner), len(secret)) != (20, 32):
             raise ValueError("its owner or its secret has the wrong length")
-        return OwnedKey(Key(owner, shape, classes, triggers, document["pattern"], secret), client)
+        kind = _KINDS[document["format"]]
+        return OwnedKey(kind(owner, shape, classes, triggers, document["pattern"], secret), client)
     except keystore.WrongPassphrase as error:
         raise InputError(f"cannot read {path} as a watermark key: {error}") from None
     except InputError:

@@ -54,7 +54,7 @@ def without_solidity_types(value):
     [
         ("Federation", {"InvalidShortString"}),
         ("Roster", {"seat"}),  # only its own federation calls it
-        ("Watermarks", set()),
+        ("Watermarks", {"register", "labels", "open", "leaf", "WrongOpening"}),  # they were forged
     ],
 )
 def test_the_abi_of_version_1_still_holds(name, changed):

@@ -142,9 +142,7 @@ def test_a_run_resumes_for_one_more_round(stored, expected, copy, name, monkeypa
             kept = folder / f"secrets/leakage-{client}"
             checks.assert_reports(checks.contents(kept), checks.contents(stored / kept))
     if name == "watermarked":
-        # The same keys went on marking, so the claim from before holds for the new model.
-        assert new["trigger_accuracy"] > 0.9
-        assert report("watermark", "check", "claim.json", "--chain", folder)["earliest"]
+        assert new["trigger_accuracy"] > 0.9  # the same keys went on marking
 
 
 def test_a_run_cannot_be_resumed_with_momentum(copy, monkeypatch):
@@ -154,19 +152,26 @@ def test_a_run_cannot_be_resumed_with_momentum(copy, monkeypatch):
         command(*resume, "--set=server.momentum=0.5")
 
 
-def test_the_marks_verify_and_the_claim_holds_as_before(expected, copy, monkeypatch):
+def test_the_marks_verify_and_the_claim_says_why_it_no_longer_does(expected, copy, monkeypatch):
     monkeypatch.chdir(copy)
     folder, marks = "runs/watermarked", expected["watermarks"]
     checks.assert_reports(report("watermark", "verify", folder), marks["verify"])
-    checked = report("watermark", "check", "claim.json", "--chain", folder)
-    checks.assert_reports(checked, marks["check"])
+    status, text = command("watermark", "check", "claim.json", "--chain", folder, "--json")
+    (found,), (before,) = json.loads(text)["claims"], marks["check"]["claims"]
+    same = ("mark", "owner", "registered", "hits", "triggers")
+    checks.assert_reports(found, {key: before[key] for key in same})
+    # Its 15 hits, for the first mark and round, 11 nodes of the tree, and a shape of one axis.
+    assert found["p_value"] == pytest.approx(1e-15 * 2 * 2 * 3**11 * 2)
+    assert (status, "should make a new one" in found["verdict"]) == (1, True)
 
 
 def test_a_stored_key_makes_a_new_claim(stored, expected, tmp_path):
     folder, claim = stored / "runs/watermarked", tmp_path / "claim.json"
     owner = expected["watermarks"]["verify"]["owners"][0]["client"]
     assert command("watermark", "claim", folder, "--owner", owner, "--out", claim)[0] == 0
-    assert report("watermark", "check", claim, "--chain", folder)["earliest"] == str(claim)
+    checked = report("watermark", "check", claim, "--chain", folder)
+    assert checked["earliest"] == str(claim)
+    assert "only if you trust" in checked["claims"][0]["verdict"]
 
 
 def test_a_sweep_plays_nothing_again_and_gives_the_same_table(stored, expected, copy, monkeypatch):
