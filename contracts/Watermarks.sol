@@ -143,13 +143,14 @@ contract Watermarks {
         }
         (uint256 high, uint256 used) = (low + nodes.length - 1, 0);
         for (uint256 level = 0; level < DEPTH; ++level) {
-            if (used + (low & 1) + (~high & 1) > reveal.proof.length) return false;
+            uint256 next = used + (low & 1) + (~high & 1);
+            if (next > reveal.proof.length) return false;
             for (uint256 left = low & ~uint256(1); left <= high; left += 2) {
-                bytes32 first = left < low ? reveal.proof[used++] : nodes[left - low];
-                bytes32 second = left == high ? reveal.proof[used++] : nodes[left + 1 - low];
+                bytes32 first = left < low ? reveal.proof[used] : nodes[left - low];
+                bytes32 second = left == high ? reveal.proof[next - 1] : nodes[left + 1 - low];
                 nodes[left / 2 - low / 2] = keccak256(abi.encode(first, second));
             }
-            (low, high) = (low / 2, high / 2);
+            (low, high, used) = (low / 2, high / 2, next);
         }
         return used == reveal.proof.length && nodes[0] == mark.root;
     }
