@@ -54,11 +54,7 @@ class Unlabelled:
                 f"this model takes a table with the columns {', '.join(schema.columns):.200}, but "
                 f"{source.name} has no names for its own"
             )
-        name, ids = source.ids()
-        is_data_frame = hasattr(given, "iloc")
-        if name == "row" and is_data_frame and name not in given:
-            name, ids = "index", list(map(str, given.index))
-        return cls(source, schema, name, pa.array(ids, pa.string()), notes)
+        return cls(source, schema, *_ids(source, given), notes)
 
     def first(self) -> Tensor:
         """Returns the first few inputs, for a trial of the model."""
@@ -76,6 +72,17 @@ class Unlabelled:
         assert isinstance(array, np.ndarray)
         for start in range(0, len(array), most):
             yield torch.from_numpy(np.array(array[start : start + most]))
+
+
+def _ids(source: Source, given: Any) -> tuple[str, pa.Array]:
+    """Names the examples by their own ids, as text, or else by their numbers."""
+    name, ids = source.ids()
+    if source.kind == "images" or (isinstance(source.inputs, Table) and name in source.inputs):
+        return name, pa.array(ids, pa.string())
+    if hasattr(given, "iloc"):  # a DataFrame
+        index = given.index.to_numpy()
+        return "index", pa.array(index if index.dtype.kind in "iu" else list(map(str, given.index)))
+    return name, pa.array(ids).cast(pa.int64())
 
 
 def _table(given: Any, options: ReadOptions) -> Source:

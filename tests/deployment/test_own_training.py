@@ -47,11 +47,13 @@ def test_clients_accept_the_first_model_and_the_last_one_records_the_objective(t
     (tmp_path / "own.py").write_text(OWN_CODE)
     train = {"loss": "own:loss", "schedule": "cosine", "proximal": 0.1}
     with Cluster(tmp_path, rounds=2, model="own:make", train=train) as cluster:
-        cluster.deploy().start_all()
-        assert cluster.finish("client0") == 0
+        cluster.deploy().start(cluster.clients.pop(1), "--out", "result")
+        cluster.start_all()
+        assert cluster.finish("client0") == cluster.finish("client1") == 0
         layout = Model((cluster.state("client0") / "model.safetensors").read_bytes()).layout
     assert (layout.objective["kind"], layout.objective["probabilities"]) == ("yes-or-no", True)
     assert layout.frozen == ["0.running_mean", "0.running_var"]
     own = runpy.run_path(str(tmp_path / "own.py"))["make"]
     predicted = fl_chain.predict(cluster.state("client0"), np.eye(4), model=own)
     assert predicted.column_names == ["index", "prediction", "probability_0", "probability_1"]
+    assert fl_chain.predict(tmp_path / "result", np.eye(4), model=own) == predicted

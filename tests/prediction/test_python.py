@@ -144,7 +144,7 @@ def test_a_table_in_memory_gives_what_its_file_does(patients):
     for given in (frame, indexed, pa.table(frame), frame.to_dict("list")):
         assert run.predict(given) == expected
     some = run.predict(frame.drop(columns="id").iloc[[9, 4]])
-    assert some["index"].to_pylist() == ["9", "4"]
+    assert some["index"].to_pylist() == [9, 4]
     assert columns(some, "prob") == pytest.approx(columns(expected, "prob")[[9, 4]], abs=1e-6)
     with pytest.raises(InputError, match="takes a table with the columns age, hours, ward"):
         run.predict(np.zeros((2, 4)))
