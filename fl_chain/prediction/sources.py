@@ -13,9 +13,10 @@ from torch import Tensor
 
 from fl_chain.errors import InputError
 from fl_chain.learning.data.options import ReadOptions
-from fl_chain.learning.data.schema import Schema
+from fl_chain.learning.data.schema import Number, Schema
+from fl_chain.learning.data.sheet import Sheet, check_distinct
 from fl_chain.learning.data.source import Source, read_unlabelled
-from fl_chain.learning.data.table import Sheet, Table
+from fl_chain.learning.data.table import Table
 
 _TRIAL_BATCH = 8
 
@@ -54,6 +55,8 @@ class Unlabelled:
                 f"this model takes a table with the columns {', '.join(schema.columns):.200}, but "
                 f"{source.name} has no names for its own"
             )
+        if schema and isinstance(source.inputs, Table) and (gaps := _gaps(source.inputs, schema)):
+            notes.append(f"{source.name} lacks values, so it is predicted without them: {gaps}")
         return cls(source, schema, *_ids(source, given), notes)
 
     def first(self) -> Tensor:
@@ -74,6 +77,16 @@ class Unlabelled:
             yield torch.from_numpy(np.array(array[start : start + most]))
 
 
+def _gaps(table: Table, schema: Schema) -> str:
+    """Lists the columns that are empty, or have gaps where the training rows had none."""
+    listed = []
+    for feature in schema.features or []:
+        count = int((~table.filled(feature.name)).sum()) if feature.name in table else 0
+        if count == len(table) or (count and isinstance(feature, Number) and not feature.gaps):
+            listed.append(f"{feature.name} in {count:,} of {len(table):,} rows")
+    return ", ".join(listed)
+
+
 def _ids(source: Source, given: Any) -> tuple[str, pa.Array]:
     """Names the examples by their own ids, as text, or else by their numbers."""
     name, ids = source.ids()
@@ -91,6 +104,7 @@ def _table(given: Any, options: ReadOptions) -> Source:
         table = pa.table(given)
     except (pa.ArrowException, ValueError, TypeError) as error:
         raise InputError(f"cannot read {name} as a table: {error}") from None
+    check_distinct(name, table.column_names)
     cells = {column: table[column].combine_chunks() for column in table.column_names}
     rows = np.arange(table.num_rows)
     return Source(name, Table(Sheet(name, cells, rows, mark=options.decimal), rows))

@@ -62,6 +62,13 @@ def test_rows_keep_their_ids_across_batches_and_notes_stay_out_of_the_csv(traine
     assert said.count("row 9003 of new.csv has 'north'") == 1
 
 
+def test_gaps_that_the_model_has_not_met_are_named(trained):
+    Path("new.csv").write_text("id,age,ward\na,50,\nb,n/a,\nc,60,\n")
+    rows, said = predict(trained, "new.csv")
+    assert column(rows, "id") == ["a", "b", "c"]
+    assert "without them: age in 1 of 3 rows, ward in 3 of 3 rows" in said
+
+
 def test_a_regression_is_in_the_labels_units(patients):
     given = settings(data__source=patients, data__label="hours", model="logistic")
     command("simulate", "--out", "run", *given, *QUICK)

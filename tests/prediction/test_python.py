@@ -165,6 +165,7 @@ def test_predicting_leaves_the_module_as_it_was():
         (np.zeros((2, 5)), r"cannot take torch\.float64 inputs of shape \(5,\)"),
         (np.zeros((0, 6)), "has no examples"),
         ([[0.0] * 6], "must be a path, a DataFrame"),
+        ({"age": [1], "Age": [2]}, "has 2 columns named 'age'"),
         ({"age": [1, "x"]}, "cannot read the dict as a table"),
     ],
 )
