@@ -70,6 +70,14 @@ struct Seating {
     Terms terms;
 }
 
+/// @notice What a roster asks of the contracts that it serves. Their own interfaces import it.
+interface IServed {
+    // solhint-disable func-name-mixedcase
+    function ROSTER() external view returns (address);
+    function PREDECESSOR() external view returns (address);
+    // solhint-enable func-name-mixedcase
+}
+
 /// @notice The types, events and errors of `Roster`.
 interface IRoster {
     /// @notice A client, and in how many rounds it was flagged and rejected. The counts are for
@@ -93,17 +101,11 @@ interface IRoster {
         bytes24 settingsHash;
     }
 
-    /// @notice The block of a `KeysAnnounced`, and the start of the hash of its round and keys.
-    struct Announcement {
-        uint64 blockNumber;
-        bytes24 hash;
-    }
-
     // From these three events alone, anyone can work out every seating.
     event Chartered(Charter charter, string ruleName);
     event Serving(address federation, address watermarks);
     event Amended(uint256 indexed seating, Amendment amendment);
-    event KeysAnnounced(address indexed edge, uint256 firstRound, bytes32[] keys);
+    event ServingTallies(address tallies);
     event Retired(address successor);
 
     error BadEdgeCount(uint256 edges, uint256 colluding, uint256 faulty);

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT
 pragma solidity ^0.8.24;
 
-import {IRounds} from "./IRounds.sol";
+import {IAggregation} from "./IAggregation.sol";
 import {Bitmap} from "./libraries/Bitmap.sol";
 import {Lagrange} from "./libraries/Lagrange.sol";
 import {RawBytes} from "./libraries/RawBytes.sol";
@@ -26,7 +26,7 @@ contract Interpolator {
 
     /// @notice Reconstructs one chunk of the measurements, and returns it as raw bytes. Reverts
     /// unless the posts agree.
-    function reconstruct(IRounds.Agreement calldata agreed, bytes32[] calldata posted)
+    function reconstruct(IAggregation.Agreement calldata agreed, bytes32[] calldata posted)
         external
         view
     {
@@ -36,7 +36,7 @@ contract Interpolator {
 
     /// @notice Says whether the post of `edge` lies on the polynomial that the agreeing posts fix.
     /// Reverts unless they do agree, and `edge` has posted.
-    function fits(IRounds.Agreement calldata agreed, bytes32[] calldata posted, uint256 edge)
+    function fits(IAggregation.Agreement calldata agreed, bytes32[] calldata posted, uint256 edge)
         external
         view
         returns (bool)
@@ -47,14 +47,14 @@ contract Interpolator {
 
     /// @dev Reverts unless 2t + 1 + e distinct edges' posts lie on one polynomial. At most e of
     /// them are wrong, so 2t + 1 honest ones lie on it, and it is the true one.
-    function _checkAgreement(IRounds.Agreement calldata agreed, bytes32[] calldata posted)
+    function _checkAgreement(IAggregation.Agreement calldata agreed, bytes32[] calldata posted)
         private
         view
     {
         (uint8[] calldata edges, uint8[] calldata witnesses) = (agreed.edges, agreed.witnesses);
         if (edges.length != BASIS || agreed.shares.length != BASIS || witnesses.length != WITNESSES)
         {
-            revert IRounds.WrongEdgeCount(edges.length, witnesses.length);
+            revert IAggregation.WrongEdgeCount(edges.length, witnesses.length);
         }
 
         uint256 seen = 0;
@@ -62,17 +62,17 @@ contract Interpolator {
             seen = _addDistinct(seen, edges[i]);
             (bytes32 given, bytes32 expected) =
                 (keccak256(agreed.shares[i]), _postOf(posted, edges[i]));
-            if (given != expected) revert IRounds.WrongHash(given, expected);
+            if (given != expected) revert IAggregation.WrongHash(given, expected);
         }
         for (uint256 i = 0; i < WITNESSES; ++i) {
             seen = _addDistinct(seen, witnesses[i]);
             if (!_fits(agreed, posted, witnesses[i])) {
-                revert IRounds.SharesDisagree(witnesses[i]);
+                revert IAggregation.SharesDisagree(witnesses[i]);
             }
         }
     }
 
-    function _fits(IRounds.Agreement calldata agreed, bytes32[] calldata posted, uint256 edge)
+    function _fits(IAggregation.Agreement calldata agreed, bytes32[] calldata posted, uint256 edge)
         private
         view
         returns (bool)
@@ -82,12 +82,12 @@ contract Interpolator {
     }
 
     function _postOf(bytes32[] calldata posted, uint256 edge) private pure returns (bytes32) {
-        if (edge >= posted.length || posted[edge] == 0) revert IRounds.NotPosted(edge);
+        if (edge >= posted.length || posted[edge] == 0) revert IAggregation.NotPosted(edge);
         return posted[edge];
     }
 
     function _addDistinct(uint256 edges, uint256 edge) private pure returns (uint256) {
-        if (edges.has(edge)) revert IRounds.RepeatedEdge(edge);
+        if (edges.has(edge)) revert IAggregation.RepeatedEdge(edge);
         return edges | (1 << edge);
     }
 }

@@ -5,14 +5,14 @@ import {Ownable, Ownable2Step} from "@openzeppelin/contracts/access/Ownable2Step
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 import {Checkpoints} from "@openzeppelin/contracts/utils/structs/Checkpoints.sol";
-import {Amendment, Charter, Client, Edge, IRoster, Seating, Terms} from "./IRoster.sol";
-import {IRounds} from "./IRounds.sol";
+import {Amendment, Charter, Client, Edge, IRoster, IServed, Seating, Terms} from "./IRoster.sol";
+import {KeyAnnouncements} from "./KeyAnnouncements.sol";
 import {Seats} from "./libraries/Seats.sol";
 
 /// @notice Lists who takes part in a federation, and on what terms.
 /// @dev The owner may amend it at any time. That holds from the next round on, as a round keeps the
 /// `Seating` that it started with.
-contract Roster is IRoster, Ownable2Step {
+contract Roster is IRoster, KeyAnnouncements, Ownable2Step {
     using Checkpoints for Checkpoints.Trace208;
     using Seats for address;
 
@@ -26,6 +26,7 @@ contract Roster is IRoster, Ownable2Step {
     uint256 public immutable FIRST_BLOCK;
     Charter public charter;
     address public watermarks;
+    address public tallies;
     /// @notice The federation that this one took over from, and the roster that takes over from it.
     address public predecessor;
     address public successor;
@@ -51,7 +52,6 @@ contract Roster is IRoster, Ownable2Step {
     /// changed it. With these, every earlier enrolment can still be read.
     mapping(uint256 place => Checkpoints.Trace208) private _replaced;
     mapping(address account => bool) private _isClient;
-    mapping(address edge => Announcement) private _announcements;
 
     constructor(Charter memory fixedTerms, Amendment memory first) Ownable(msg.sender) {
         if (fixedTerms.maxNorm == 0) revert ZeroLimit();
@@ -64,9 +64,17 @@ contract Roster is IRoster, Ownable2Step {
     /// may, and only once. After `succeed`, it must be one that took over from the predecessor.
     function serve(address only, address registry) external onlyOwner {
         if (federation != address(0)) revert AlreadyServing(federation);
-        if (predecessor != address(0)) _followPredecessor(IRounds(only));
+        if (predecessor != address(0)) _followPredecessor(IServed(only));
         (federation, watermarks) = (only, registry);
         emit Serving(only, registry);
+    }
+
+    /// @notice Names the federation's `Tallies`. Only the owner may, and only once.
+    function serveTallies(address only) external onlyOwner {
+        if (tallies != address(0)) revert AlreadyServing(tallies);
+        if (IServed(only).ROSTER() != address(this)) revert BadMember(only);
+        tallies = only;
+        emit ServingTallies(only);
     }
 
     /// @notice Changes the terms and the members, from the next round on. Only the owner may.
@@ -90,15 +98,6 @@ contract Roster is IRoster, Ownable2Step {
         if (next == address(0)) revert BadMember(next);
         successor = next;
         emit Retired(next);
-    }
-
-    /// @notice Publishes the caller's sealing keys, one for each round from `firstRound` on, in
-    /// place of its earlier ones. Anyone may, but only an edge's are ever read.
-    /// @dev The keys are in the event alone, as storage would cost more.
-    function announce(uint256 firstRound, bytes32[] calldata keys) external {
-        bytes24 hash = bytes24(keccak256(abi.encodePacked(firstRound, keys)));
-        _announcements[msg.sender] = Announcement(SafeCast.toUint64(block.number), hash);
-        emit KeysAnnounced(msg.sender, firstRound, keys);
     }
 
     /// @notice Gives a new round its seating. Only the federation may call it.
@@ -195,18 +194,6 @@ contract Roster is IRoster, Ownable2Step {
         }
     }
 
-    /// @notice Where to find each account's latest `KeysAnnounced`.
-    function announcements(address[] calldata edges)
-        external
-        view
-        returns (Announcement[] memory found)
-    {
-        found = new Announcement[](edges.length);
-        for (uint256 i = 0; i < edges.length; ++i) {
-            found[i] = _announcements[edges[i]];
-        }
-    }
-
     /// @notice Lists up to `count` clients, from the id `first` on. Removed ones are included.
     function members(uint256 first, uint256 count) external view returns (Member[] memory page) {
         page = new Member[](Math.min(count, Math.saturatingSub(_members.length, first)));
@@ -216,12 +203,12 @@ contract Roster is IRoster, Ownable2Step {
     }
 
     /// @dev Keeps the predecessor's place among the draws, so that a move gives the owner no other.
-    function _followPredecessor(IRounds only) private {
+    function _followPredecessor(IServed only) private {
         address taken = only.PREDECESSOR();
         if (taken != predecessor) revert WrongPredecessor(taken, predecessor);
         // Version 1 has no such function.
-        try IRounds(taken).ROSTER().modelSince() returns (uint32 commits, uint32 firstRound) {
-            (_commits, _firstRound) = (commits, firstRound);
+        try Roster(IServed(taken).ROSTER()).modelSince() returns (uint32 commits, uint32 first) {
+            (_commits, _firstRound) = (commits, first);
         } catch {} // solhint-disable-line no-empty-blocks
     }
 

@@ -123,7 +123,7 @@ contract SealedFederation is ISealedFederation, Rounds {
     }
 
     function _beforeCommit() internal override {
-        (_memoryHash, _previousModel) = (_nextMemory, modelHash);
+        (_memoryHash, _previousModel) = (_nextMemory, _subject);
     }
 
     /// @dev Says whether e + 1 edges cast this ballot. One of them is honest, and honest edges all

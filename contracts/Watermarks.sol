@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 pragma solidity ^0.8.24;
 
+import {IAggregation} from "./IAggregation.sol";
 import {IRoster} from "./IRoster.sol";
 import {IRounds} from "./IRounds.sol";
 
@@ -124,7 +125,7 @@ contract Watermarks {
 
     function _checkBinding(uint256 afterRound, Binding calldata binding) private view {
         uint256 round = afterRound + 1;
-        while (FEDERATION.getRound(round).stage == IRounds.Phase.Aborted) ++round;
+        while (FEDERATION.getRound(round).stage == IAggregation.Phase.Aborted) ++round;
         if (round != binding.round || !FEDERATION.committed(round, binding.modelHash)) {
             revert WrongBinding(binding.round, binding.modelHash);
         }

@@ -9,7 +9,7 @@ import yaml
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = ROOT / "fl_chain" / "chain" / "artifacts"
-DEPLOYED = ("Federation", "SealedFederation", "Roster", "Watermarks")
+DEPLOYED = ("Federation", "SealedFederation", "Roster", "Watermarks", "Tallies")
 # Federation's constructor creates these, so explorers need their metadata and nobody their code.
 CREATED = ("Interpolator", "Weigher")
 
