@@ -12,11 +12,13 @@ from fl_chain.files import draft_of
 MODEL, SECRETS = "model.safetensors", "secrets"
 # The committed model, where that leaves out frozen or tied tensors. `MODEL` then has them all.
 TRAINED = "trained.safetensors"
+# The model that validation chose: whole, and as it was committed where that is another file.
+BEST, BEST_TRAINED = "best.safetensors", "best.trained.safetensors"
 SUMMARY, SUMMARY_FORMAT = "summary.json", 1
 # What a deployed client saves in place of a summary, and the settings that it keeps there.
 OUTPUT = "output.json"
 FOR_PREDICTING = ("model", "seed", "task", "train.loss", "train.outputs")
-BEST, SCHEMA = "best.safetensors", "schema.json"
+SCHEMA = "schema.json"
 
 
 def fresh_path() -> Path:

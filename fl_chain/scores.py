@@ -1,10 +1,13 @@
-"""A model's scores: their names, and how they are shown. Loads nothing heavy."""
+"""A model's scores: their names, and how they are shown. It needs no torch."""
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isfinite
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fl_chain.errors import InputError
 
@@ -58,6 +61,26 @@ class Scores:
             f.format(v) for name, f in _FORMS.items() if (v := getattr(self, name)) is not None
         ]
         return known + [f"{name} {v:.4g}" for name, v in self.metrics.items() if v is not None]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's scores on some examples, with what it takes to pool them with another site's.
+
+    The loss is a mean over `count` examples or, where each has several, their targets. With one
+    class for each example there are `log_odds`, rows × classes, and `labels`; with one value for
+    each, `outputs` and `targets`. Examples whose target is ignored have no row.
+    """
+
+    scores: Scores
+    count: int
+    log_odds: NDArray[np.floating[Any]] | None = None
+    labels: NDArray[np.int64] | None = None
+    outputs: NDArray[np.floating[Any]] | None = None
+    targets: NDArray[np.floating[Any]] | None = None
+
+    def with_loss(self, loss: float | None, count: int) -> "Evaluation":
+        return replace(self, scores=replace(self.scores, loss=loss), count=count)
 
 
 def own_scores(given: object, source: str) -> Scores:

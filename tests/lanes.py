@@ -15,6 +15,7 @@ TESTS = Path(__file__).parent
 SLOW = (
     "deployment/test_deployment.py",
     "installed",
+    "deployment/test_whole_job.py",
     "simulation/test_commands.py",
     "released",
     "simulation/test_lab_runs.py",
@@ -25,6 +26,7 @@ SLOW = (
     "contracts/test_verdicts.py",
     "promises/test_exact.py",
     "promises/test_live.py",
+    "promises/test_tallies.py",
     "privacy/test_deployed_clients.py",
     "explorer/test_pages.py",
     "explorer/test_verdicts.py",

@@ -11,7 +11,7 @@ from tools.artifacts import ROOT
 # A folder imports only from those before it.
 LAYERS = [
     *("errors", "assets", "sharing", "files", "keystore", "runs", "scores", "curves"),
-    *("protocol", "model_files", "chain", "config"),
+    *("protocol", "tallies", "model_files", "chain", "config"),
     *("learning", "watermark", "training", "prediction", "node", "network", "deployment"),
     *("explorer", "lab", "simulation", "experiments", "cli"),
 ]
@@ -22,7 +22,9 @@ FORBIDDEN = {
     **dict.fromkeys(["node", "network", "explorer"], TRAINING),
     "lab": {"node", "network", "deployment", "explorer"},
     "simulation": {"network", "deployment", "explorer"},
-    "protocol": {*TRAINING, "files", "keystore", "runs", "assets"},
+    **dict.fromkeys(
+        ["protocol", "tallies"], frozenset({*TRAINING, "files", "keystore", "runs", "assets"})
+    ),
 }
 
 

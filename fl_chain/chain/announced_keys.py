@@ -1,4 +1,4 @@
-"""Reads the sealing keys that edges announce on the roster, a fresh one for each round.
+"""Reads the sealing keys that edges announce, a fresh one for each round and each tally.
 
 An RPC node can show any event, and would read every update sealed to keys of its own. So the last
 two words of an announcement are the edge's signature on the others.
@@ -7,8 +7,8 @@ two words of an announcement are the edge's signature on the others.
 from collections.abc import Sequence
 
 from fl_chain.chain.abi import Struct
+from fl_chain.chain.deployed import Deployed
 from fl_chain.chain.node import to_hex
-from fl_chain.chain.roster import RosterContract
 from fl_chain.protocol import boxes
 from fl_chain.protocol.identity import Identity, hash_words, sealing_keys_digest, signed_by
 from fl_chain.protocol.parameters import Address, Seating
@@ -22,11 +22,23 @@ def signed_keys(
     return [*keys, signature[:32], signature[32:]]
 
 
-class AnnouncedKeys:
-    """Finds each edge's key for a round. The keys are in events, whose hash the roster holds."""
+class KeyAnnouncements(Deployed):
+    """Typed bindings of `KeyAnnouncements.sol`, which the roster and the tallies both are."""
 
-    def __init__(self, roster: RosterContract) -> None:
-        self._roster = roster
+    def announcements(self, edges: Sequence[Address]) -> list[Struct]:
+        """Where each edge's latest sealing keys are: `Announcement`."""
+        return list(self._call("announcements", edges))
+
+    def announce(self, edge: Identity, first_round: int, keys: Sequence[bytes]) -> None:
+        """Publishes an edge's sealing keys, one for each round from `first_round` on."""
+        self._transact(edge, "announce", first_round, keys)
+
+
+class AnnouncedKeys:
+    """Finds each edge's key for a round. The keys are in events, whose hash `contract` holds."""
+
+    def __init__(self, contract: KeyAnnouncements) -> None:
+        self.contract = contract
         self._by_edge: dict[Address, tuple[bytes, int, Sequence[bytes]]] = {}
         self._last: tuple[Seating, int, list[bytes | None]] | None = None
 
@@ -50,16 +62,19 @@ class AnnouncedKeys:
 
     def announced_by(self, seating: Seating, edges: Sequence[Address]) -> list[dict[int, bytes]]:
         """Each edge's present keys, by round. `seating` may be any of the federation's."""
-        pairs = zip(edges, self._roster.announcements(edges), strict=True)
+        pairs = zip(edges, self.contract.announcements(edges), strict=True)
         return [self._keys(seating, edge, announcement) for edge, announcement in pairs]
 
     def _keys(self, seating: Seating, edge: Address, announcement: Struct) -> dict[int, bytes]:
         block, wanted = announcement["blockNumber"], announcement["hash"]
         if any(wanted) and self._by_edge.get(edge, (b"",))[0] != wanted:
-            roster = self._roster
-            topics = [to_hex(roster.artifact.topic("KeysAnnounced")), to_hex(edge.rjust(32, b"\0"))]
-            for log in roster.node.logs([roster.address], topics, block, block):
-                args = roster.artifact.decode_log(log).args
+            contract = self.contract
+            topics = [
+                to_hex(contract.artifact.topic("KeysAnnounced")),
+                to_hex(edge.rjust(32, b"\0")),
+            ]
+            for log in contract.node.logs([contract.address], topics, block, block):
+                args = contract.artifact.decode_log(log).args
                 first, words = args["firstRound"], args["keys"]
                 if hash_words(first, *words).startswith(wanted):
                     keys, signature = words[:-2], b"".join(words[-2:])

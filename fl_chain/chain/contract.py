@@ -1,40 +1,35 @@
 """Typed bindings of `Federation.sol` and `SealedFederation.sol`, of this release or an earlier."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from fl_chain.chain.abi import SHIPPED, Artifact, Event, Struct, rounds_artifact
-from fl_chain.chain.announced_keys import AnnouncedKeys
-from fl_chain.chain.deployed import Deployed, NoContract, create
-from fl_chain.chain.finality import Finality
+from fl_chain.chain.abi import SHIPPED, Artifact, Struct, rounds_artifact
+from fl_chain.chain.aggregation import AggregationContract, record_struct
+from fl_chain.chain.deployed import NoContract, create
 from fl_chain.chain.node import Node, address_from, to_hex
 from fl_chain.chain.private_rule import private_judge
 from fl_chain.chain.roster import Membership, RosterContract
 from fl_chain.chain.round_log import RoundLog
 from fl_chain.chain.state import Phase, SealedStatus, Status
-from fl_chain.errors import ChainError, InputError, Refusal
+from fl_chain.chain.tallies import TalliesContract
+from fl_chain.errors import InputError, Refusal
 from fl_chain.protocol.ballot import Ballot
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
 from fl_chain.protocol.identity import Identity
-from fl_chain.protocol.messages import Upload
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import SEALED, VERSION_1, Address, Kind, Seat, Seating
-from fl_chain.protocol.reconstruction import Agreement
-from fl_chain.protocol.sealing import Record, bitmap
+from fl_chain.protocol.parameters import SEALED, VERSION_1, Address, Kind, Seating
+from fl_chain.protocol.sealing import bitmap
 from fl_chain.protocol.weighing import Judge
+from fl_chain.tallies.validation import Validation
 
-_STATUS_TRIES = 5
 
-
-class FederationContract(Deployed):
+class FederationContract(AggregationContract):
     """Reads a deployed federation's rounds, and sends the transactions that play them."""
 
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
-        super().__init__(node, address, rounds_artifact(artifacts))
-        self._artifacts = artifacts
-        self._seatings: dict[bytes, Seating] = {}
+        super().__init__(node, address, rounds_artifact(artifacts), artifacts)
 
     @classmethod
     def deploy(
@@ -87,16 +82,6 @@ class FederationContract(Deployed):
         return int(self._call("VIEWING_SECONDS"))
 
     @cached_property
-    def announced_keys(self) -> AnnouncedKeys:
-        return AnnouncedKeys(self.registry)
-
-    @cached_property
-    def registry(self) -> RosterContract:
-        """The roster: who is enrolled, and on what terms."""
-        address = address_from(self._call("ROSTER"))
-        return RosterContract(self.node, address, self._artifacts)
-
-    @cached_property
     def rule_code(self) -> bytes:
         """Read once, so that the code which a party runs is the code that it checked."""
         return self.node.code(self.registry.rule().address)
@@ -113,61 +98,45 @@ class FederationContract(Deployed):
         before = FederationContract(self.node, earlier, self._artifacts).lineage if earlier else []
         return [*before, self]
 
+    @cached_property
+    def tallies(self) -> TalliesContract | None:
+        """Its tallies. Version 1 has none, nor has a simulation that does not validate."""
+        address = self.registry.tallies() if self.kind.version > 1 else None
+        return TalliesContract(self.node, address, self._artifacts) if address else None
+
+    def deploy_tallies(self, owner: Identity) -> TalliesContract:
+        address = create(
+            self.node, owner, Artifact("Tallies", self._artifacts), self.registry.address
+        )
+        self.registry.serve_tallies(owner, address)
+        self.tallies = tallies = TalliesContract(self.node, address, self._artifacts)
+        return tallies
+
+    def validations(self) -> dict[int, Validation]:
+        """Each scored model's scores, under these contracts or earlier ones, by its count of
+        commits."""
+        tallies = filter(None, (contract.tallies for contract in self.lineage))
+        return {n: found for own in tallies for n, found in own.validations(own.status()).items()}
+
     def successor(self) -> Address | None:
         """The roster that takes over from this federation, once the owner has retired it."""
         return self.registry.successor() if self.kind.version > 1 else None
-
-    def first_event(self, name: str) -> Event | None:
-        """The earliest event of this name."""
-        topics = [to_hex(self.artifact.topic(name))]
-        log = self.node.first_log(self.address, topics, self.registry.first_block())
-        return self.artifact.decode_log(log) if log else None
 
     def parts(self) -> dict[str, Address]:
         """Every contract that the federation runs, by its job."""
         roster, kind = self.registry, self.kind
         parts = {"federation": self.address, "roster": roster.address}
         parts |= {"rule": roster.rule().address, "watermarks": roster.watermarks()}
+        parts |= {"tallies": self.tallies.address} if self.tallies else {}
         created = ["interpolator", *["weigher"] * (not kind.sealed)] if kind.version > 1 else []
         return parts | {job: address_from(self._call(job.upper())) for job in created}
 
     def model_bytes(self) -> int:
         return int(self._call("modelBytes"))
 
-    def status(self, block: int | None = None) -> Status:
-        """The contract's state, now or at a block, with the seating of its round."""
-        for _ in range(_STATUS_TRIES):
-            struct = self._call("status", block=block)
-            if seating := self._seatings.get(struct["seats"]):
-                return Status.decode(struct, seating)
-            seen = struct["blockNumber"]
-            seating = self._seating(struct["round"]["seating"], seen)
-            # A reorganisation may come between the calls, and a node may answer while it mines.
-            if self._call("status", block=seen) == struct:
-                recent = dict(list(self._seatings.items())[-3:])
-                self._seatings = {**recent, struct["seats"]: seating}
-                return Status.decode(struct, seating)
-        raise ChainError("the chain changed while a round's seating was read")
-
-    def confirmed(self, status: Status, finality: Finality) -> Status | None:
-        """The status at the last final block, up to this one's; None if that precedes the
-        deployment."""
-        if finality.is_immediate:
-            return status
-        try:
-            return self.status(finality.last_block(self.node, status.block))
-        except NoContract:
-            return None
-
     def sealed_status(self, status: Status) -> SealedStatus:
         """The rest of a sealed federation's state, at the block of `status`."""
         return SealedStatus.decode(self._call("sealedStatus", block=status.block))
-
-    def past(self, number: int) -> Status:
-        """The present status, but with the round, its phase and its seating those of `number`."""
-        present, round_ = self._call("status"), self._call("getRound", number)
-        struct = present | {"number": number, "phase": round_["stage"], "round": round_}
-        return Status.decode(struct, self._seating(round_["seating"]))
 
     def rounds(self) -> Iterator[Status]:
         """Each round that this contract has played, the latest first, as `past` gives it."""
@@ -195,13 +164,6 @@ class FederationContract(Deployed):
                     return previous
         raise Refusal("the chain changed while its previous model was read")
 
-    def log(self, status: Status, *events: str) -> RoundLog:
-        """The named events, or all, of the round that `status` describes, up to its block."""
-        names = [to_hex(self.artifact.topic(event)) for event in events] or None
-        topics = [names, to_hex(status.round.to_bytes(32, "big"))]
-        logs = self.node.logs([self.address], topics, status.opened_block, status.block)
-        return RoundLog(map(self.artifact.decode_log, logs))
-
     def round_log(self, number: int) -> RoundLog:
         """All events of any round so far."""
         return self.log(self.past(number))
@@ -212,36 +174,9 @@ class FederationContract(Deployed):
     def open_round(self, sender: Identity) -> None:
         self._transact(sender, "openRound")
 
-    def record(self, sender: Identity, number: int, uploads: Sequence[Upload]) -> None:
-        """Records a batch of uploads' signed manifest hashes and norms."""
-        batch = [
-            {
-                **_record_struct(Record(upload.seat, upload.norm, upload.manifest_hash)),
-                "r": upload.signature[:32],
-                "vs": upload.signature[32:],
-            }
-            for upload in uploads
-        ]
-        self._transact(sender, "record", number, batch)
-
-    def attest(self, edge: Identity, status: Status, seats: Sequence[Seat]) -> None:
-        """Tells the contract which seats' uploads this edge holds and has verified."""
-        self._transact(edge, "attest", status.round, status.records, bitmap(seats))
-
-    def post(self, edge: Identity, status: Status, shares: bytes) -> None:
-        self._transact(edge, "post", status.round, status.seal, shares)
-
-    def resolve(self, sender: Identity, number: int, agreement: Agreement) -> None:
-        """Has the contract reconstruct one chunk of the measurements from posts that agree."""
-        self._transact(sender, "resolve", number, _agreement_struct(agreement))
-
-    def challenge(self, sender: Identity, number: int, agreement: Agreement, edge: int) -> None:
-        """Has the contract name an edge whose post departs from those that agree."""
-        self._transact(sender, "challenge", number, _agreement_struct(agreement), edge)
-
     def filter(self, sender: Identity, number: int, log: RoundLog) -> None:
         """Runs the filter on what `log` holds, or goes on where the rule paused."""
-        records = list(map(_record_struct, log.records))
+        records = list(map(record_struct, log.records))
         self._transact(sender, "filter", number, records, log.packed_measurements, log.rule_state)
 
     def vote_verdict(
@@ -268,10 +203,6 @@ class FederationContract(Deployed):
         """Reports that this edge opened a sum under weights that a reorganisation has replaced."""
         self._transact(edge, "reportStaleOpening", number, weights_hash)
 
-    def advance(self, sender: Identity, number: int) -> None:
-        """Seals a round whose time to attest is over, or aborts one that has no weights in time."""
-        self._transact(sender, "advance", number)
-
     @cached_property
     def _first_round(self) -> int:
         """A successor's first round is the one after its predecessor's last."""
@@ -285,14 +216,3 @@ class FederationContract(Deployed):
                 return self, number, round_
         *earlier, _ = self.lineage
         return earlier[-1]._last_commit(earlier[-1].status()) if earlier else None
-
-    def _seating(self, index: int, block: int | None = None) -> Seating:
-        return replace(self.registry.seating(self.address, index, block), kind=self.kind)
-
-
-def _record_struct(record: Record) -> Struct:
-    return {"client": record.seat, "norm": record.norm, "manifestHash": record.manifest_hash}
-
-
-def _agreement_struct(agreement: Agreement) -> Struct:
-    return {name: getattr(agreement, name) for name in ("chunk", "edges", "shares", "witnesses")}

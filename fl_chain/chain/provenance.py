@@ -11,7 +11,8 @@ from fl_chain.chain.releases import is_released, releases_with
 from fl_chain.protocol.parameters import Address
 
 # These lead to the deployments. A federation of version 1 has no such event.
-_CONSTRUCTORS_EVENTS = {"roster": "Chartered", "federation": "Founded"}
+_CONSTRUCTORS_EVENTS = {"roster": "Chartered", "federation": "Founded", "tallies": "Founded"}
+_NAMES = {"roster": "Roster", "watermarks": "Watermarks", "tallies": "Tallies"}
 
 
 def code_hashes(contract: FederationContract) -> dict[str, bytes]:
@@ -32,7 +33,7 @@ def foreign_parts(contract: FederationContract) -> Iterator[str]:
     for job, address in contract.parts().items():
         if job == "rule":
             continue
-        name = {"roster": "Roster", "watermarks": "Watermarks"}.get(job, main)
+        name = _NAMES.get(job, main)
         event = _CONSTRUCTORS_EVENTS.get(job) if contract.kind.version > 1 else None
         is_ours = is_released(name, contract.node.code(address))
         if not is_ours or (event and not _was_deployed_as(contract, address, name, event)):

@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from fl_chain.chain.abi import SHIPPED, Artifact, Struct
-from fl_chain.chain.deployed import Deployed, create
+from fl_chain.chain.announced_keys import KeyAnnouncements
+from fl_chain.chain.deployed import create
 from fl_chain.chain.node import Node, address_from
 from fl_chain.chain.rule import RuleContract
 from fl_chain.protocol.encoding import DEFAULT_MAX_NORM
@@ -120,7 +121,7 @@ class ModelSince:
     first_round: int
 
 
-class RosterContract(Deployed):
+class RosterContract(KeyAnnouncements):
     """Reads and amends who takes part in a federation, and on what terms."""
 
     def __init__(self, node: Node, address: Address, artifacts: Path = SHIPPED) -> None:
@@ -234,23 +235,22 @@ class RosterContract(Deployed):
     def federation(self) -> Address | None:
         return _unless_zero(self._call("federation"))
 
+    def tallies(self) -> Address | None:
+        """The federation's `Tallies`. Version 1 has none."""
+        return _unless_zero(self._call("tallies"))
+
     def succeed(self, owner: Identity, predecessor: Address) -> None:
         self._transact(owner, "succeed", predecessor)
 
     def retire(self, owner: Identity, successor: Address) -> None:
         self._transact(owner, "retire", successor)
 
-    def announcements(self, edges: Sequence[Address]) -> list[Struct]:
-        """Where each edge's latest sealing keys are: `IRoster.Announcement`."""
-        return list(self._call("announcements", edges))
-
-    def announce(self, edge: Identity, first_round: int, keys: Sequence[bytes]) -> None:
-        """Publishes an edge's sealing keys, one for each round from `first_round` on."""
-        self._transact(edge, "announce", first_round, keys)
-
     def serve(self, owner: Identity, federation: Address, watermarks: Address) -> None:
         """Ties a new roster to its federation's and its watermarks' contracts."""
         self._transact(owner, "serve", federation, watermarks)
+
+    def serve_tallies(self, owner: Identity, tallies: Address) -> None:
+        self._transact(owner, "serveTallies", tallies)
 
     def amend(self, owner: Identity, wanted: Membership) -> None:
         """Changes the membership from the next round on, in as many transactions as it takes."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from fl_chain.chain.abi import Struct
-from fl_chain.protocol.parameters import Seat, Seating
+from fl_chain.protocol.parameters import BEFORE_TALLIES, Seat, Seating
 from fl_chain.protocol.upload import Invitation
 
 
@@ -36,11 +36,11 @@ def seats_in(bitmap: int) -> tuple[Seat, ...]:
 
 @dataclass(frozen=True)
 class Status:
-    """All that a party needs to choose its next step, as of one block: `IFederation.Status`.
+    """All that a party needs to choose its next step, as of one block: `IAggregation.Status`.
 
     `resolved` lists chunks; `attested`, `posted`, `voted` and `named` list edges. `commits` counts
     the committed models, and `models` is the owner's limit on them. `latest_amendment` changes
-    whenever the owner amends the roster.
+    whenever the owner amends the roster. In a tally, `model_hash` is its subject.
     """
 
     seating: Seating = field(repr=False)
@@ -103,9 +103,18 @@ class Status:
         return Invitation(self.seating, self.round, self.model_hash, self.opened_at)
 
     @property
+    def is_tally(self) -> bool:
+        return self.round >= BEFORE_TALLIES
+
+    @property
+    def name(self) -> str:
+        """As in "round 3" or "tally 3"."""
+        return f"tally {self.round - BEFORE_TALLIES}" if self.is_tally else f"round {self.round}"
+
+    @property
     def finished(self) -> bool:
         """No round runs, and none may open until the owner asks for more models."""
-        return not self.phase.running and self.commits >= self.models
+        return not (self.phase.running or self.is_tally) and self.commits >= self.models
 
     @property
     def deadlines(self) -> list[int]:
@@ -117,6 +126,8 @@ class Status:
             case Phase.ATTESTING:
                 return [invitation.record_by, invitation.attest_by]
             case Phase.RESOLVING | Phase.FILTERING:
+                return [self.sealed_at + self.seating.deadlines.resolve]
+            case Phase.OPENING if self.is_tally:
                 return [self.sealed_at + self.seating.deadlines.resolve]
         return []
 

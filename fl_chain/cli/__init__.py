@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from fl_chain.cli import inspection, leakage, owner, parties, prediction, simulation, watermark
+from fl_chain.cli import (
+    inspection,
+    leakage,
+    owner,
+    parties,
+    prediction,
+    schema,
+    simulation,
+    watermark,
+)
 from fl_chain.cli.common import commands, one_line_errors
 
 app = commands("Federated learning that is private, poison-resistant and auditable at once.")
@@ -15,6 +24,7 @@ app.command()(prediction.predict)
 app.add_typer(inspection.app)
 app.add_typer(parties.app)
 app.command()(owner.deploy)
+app.add_typer(schema.app)
 app.add_typer(owner.app, name="owner")
 app.add_typer(watermark.app, name="watermark")
 app.add_typer(leakage.app, name="leakage")

@@ -46,7 +46,9 @@ def deploy(
     party = open_party(file, key, passphrase_file, rpc, max_fee)
     _print_sizes(party)
     print(f"deployed {owner.deploy(party, artifacts or SHIPPED)}")
-    print(f"next: give {file} to every party, start the edges, and run `fl-chain owner publish`")
+    then = "the edges and the clients, and run `fl-chain schema`"
+    then = then if party.file.plan.columns else "the edges, and run `fl-chain owner publish`"
+    print(f"next: give {file} to every party, start {then}")
 
 
 def _print_sizes(party: "Party") -> None:

@@ -178,7 +178,7 @@ def client(
     """Train on your own data in every round, and save the final model.
 
     --set takes what concerns this client alone: data.*, privacy.*, leakage.*, watermark.*,
-    train.device, flower.client and flower.node.NAME.
+    tallies, train.device, flower.client and flower.node.NAME.
     """
     from fl_chain.config.loading import layers
     from fl_chain.deployment.client_service import ClientOptions, run_client

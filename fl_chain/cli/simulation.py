@@ -36,6 +36,7 @@ def simulate(
     Settings: clients, invited, edges, colluding_edges, faulty_edges,
     hostile_clients, confirmations, rule, distances, private, ray, rounds, seed,
     track, model, task, sizes, server.momentum, server.rate, server.forget_step,
+    validation, tallies, stop.patience, stop.metric, stop.goal,
     train.optimiser, train.rate, train.momentum, train.weight_decay,
     train.batch, train.epochs, train.steps, train.proximal, train.schedule,
     train.horizon, train.loss, train.outputs, train.class_axis,

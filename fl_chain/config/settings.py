@@ -37,10 +37,17 @@ from fl_chain.errors import InputError
 from fl_chain.protocol.parameters import Distances, Thresholds, invited_of
 from fl_chain.protocol.rules import DEFAULT_RULE, RULES
 from fl_chain.protocol.server_step import ServerStep
+from fl_chain.tallies.topics import Topics
 
 FLOWER_IS_NOT_COVERED = (
     "privacy.epsilon cannot cover a Flower client, which keeps its data to itself: give the model "
     "and the data instead, or run Opacus in its fit"
+)
+
+DEFAULT_VALIDATION = 0.15
+_TOPICS = ("schema", "scores")
+_GOALS = {"loss": "min", "perplexity": "min"} | dict.fromkeys(
+    ("accuracy", "auc", "r2", "balanced_accuracy", "average_precision", "recall"), "max"
 )
 
 
@@ -93,6 +100,19 @@ def _path_as_text(value: object) -> object:
 
 def _none_by_name(value: object) -> object:
     return None if str(value).strip().lower() == "none" else value
+
+
+def _score_name(value: object) -> object:
+    name = re.sub("[ -]", "_", str(value).strip().lower())
+    return name if name in _GOALS else value
+
+
+def _topics(value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    if not (names := {name.lower() for name in as_names(value)} - {"none"}) <= set(_TOPICS):
+        raise ValueError("it should be schema, scores, both with a comma between, or none")
+    return tuple(sorted(names))
 
 
 _lower = BeforeValidator(
@@ -238,6 +258,42 @@ class PrivacySettings(Section):
         return self
 
 
+class StopSettings(Section):
+    """The score that the best model is chosen by, and how many models may follow the best."""
+
+    patience: Annotated[Annotated[Count, Field(ge=1)] | None, BeforeValidator(_none_by_name)] = None
+    metric: Annotated[str | None, BeforeValidator(_score_name)] = None
+    goal: Annotated[Literal["min", "max"] | None, builtin("min", "max")] = None
+
+    @property
+    def is_set(self) -> bool:
+        return self.patience is not None or self.metric is not None
+
+    @property
+    def score(self) -> str:
+        return self.metric or "loss"
+
+    @property
+    def own_score(self) -> str | None:
+        """The score's name, if it is one that the user's own code gives."""
+        return None if self.score in _GOALS else self.score
+
+    @property
+    def maximises(self) -> bool:
+        return (self.goal or _GOALS[self.score]) == "max"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.own_score and not self.goal:
+            raise ValueError(
+                f"stop.metric={self.score} is none of {', '.join(_GOALS)}: if it is a score of "
+                "your own, set stop.goal to min or max"
+            )
+        if self.goal and self.goal != _GOALS.get(self.score, self.goal):
+            raise ValueError(f"stop.goal={self.goal} would choose the worst {self.score}")
+        return self
+
+
 class Settings(Section):
     """Who takes part and what they train. docs/simulation.md describes each key."""
 
@@ -254,6 +310,9 @@ class Settings(Section):
     seed: Count = Field(default=0, ge=0)
     model: Annotated[str, builtin("logistic", "mlp", "cnn")] = "mlp"
     task: Annotated[Literal["auto", "classification", "regression"], builtin(*TASKS)] = "auto"
+    validation: Number | None = Field(default=None, ge=0, le=0.5)
+    tallies: Annotated[tuple[str, ...] | None, BeforeValidator(_topics)] = None
+    stop: StopSettings = StopSettings()
     train: TrainSettings = TrainSettings()
     server: ServerSettings = ServerSettings()
     data: DataSettings = DataSettings()
@@ -298,6 +357,36 @@ class Settings(Section):
         _ = settings.thresholds
         return settings
 
+    def answers(self, topic: Literal["schema", "scores"]) -> bool:
+        """Whether a site answers this kind of tally. Those are exact, and no budget covers them,
+        so a site that has one answers only where it says so."""
+        if self.tallies is not None:
+            return topic in self.tallies
+        return self.privacy.epsilon is None and self.leakage.kappa is None
+
+    def with_validation(self, by_default: bool, of_site: bool = False) -> Self:
+        """Settles `validation`, if that is left open; `by_default` is for data that calls for
+        it. With settings `of_site`, one site may decline what the others do."""
+        is_asked = self.validation or self.stop.is_set
+        if is_asked and not (of_site or self.answers("scores")):
+            raise InputError(
+                "validation and stop.* need exact sums of the sites' scores, which no privacy or "
+                "leakage budget covers: set tallies=scores to allow them"
+            )
+        if self.validation is not None:
+            return self
+        is_on = is_asked or (by_default and self.answers("scores"))
+        return self.model_copy(update={"validation": DEFAULT_VALIDATION if is_on else 0})
+
+    def without_validation(self) -> Self:
+        """These settings for a study, which takes each site's data whole."""
+        return self.model_copy(update={"validation": 0})
+
+    @property
+    def topics(self) -> Topics:
+        """What tallies may ask about models, once `validation` is settled."""
+        return Topics(None, bool(self.validation), self.stop.own_score, self.stop.patience)
+
     @property
     def known_task(self) -> str:
         """The task as far as the settings tell it: a built-in loss implies one."""
@@ -331,6 +420,8 @@ class Settings(Section):
             raise InputError(f"train.step gives the loss itself, so it cannot go with {other}")
         if self.task not in ("auto", self.known_task):
             raise InputError(f"train.loss={self.train.loss} is not for a {self.task}")
+        if self.stop.is_set and self.validation == 0:
+            raise InputError("stop.* needs rows that are kept back, but validation is 0")
         if self.privacy.epsilon is not None:
             self._check_with_privacy()
         _ = self.thresholds  # checks the counts

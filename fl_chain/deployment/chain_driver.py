@@ -6,6 +6,7 @@ import time
 from fl_chain.chain.state import Status
 from fl_chain.errors import Reverted
 from fl_chain.node.edge import Edge
+from fl_chain.node.edge_steps import EdgeSteps
 
 logger = logging.getLogger(__name__)
 
@@ -15,14 +16,20 @@ _YOUNG_CHAIN_BLOCKS = 128
 
 
 class ChainDriver:
-    """Sends, for one edge, the transactions that no step of a round calls for. Each method says
-    whether it sent one."""
+    """Sends, for one edge, the transactions that no step of a round or a tally calls for. Each
+    method says whether it sent one."""
 
     def __init__(self, edge: Edge) -> None:
-        self._edge = edge
-        self._block, self._block_seen_at = -1, 0.0
-        # The last block that it forced, and the final block before that one.
-        self._forced = (-1, -1)
+        self._edge, self._blocks = edge, _BlockDriver(edge)
+        self._tally_blocks = _BlockDriver(edge.tallies) if edge.tallies else None
+
+    def step(self) -> bool:
+        """Takes a step in the round and one in the tally, or else starts whichever is due."""
+        edge = self._edge
+        is_busy = edge.step()
+        if tallies := edge.active_tallies:
+            is_busy |= tallies.step() or tallies.ask_for_scores(edge.state.status)
+        return is_busy or self.open_round() or self.force_block()
 
     def open_round(self) -> bool:
         """Opens the next round, once the last one's end is confirmed."""
@@ -30,7 +37,11 @@ class ChainDriver:
         status = state.status
         if status.phase.running or status.finished or not edge.is_ready_for_a_round(status):
             return False
-        if edge.identity.edge_keys not in state.membership.edges or not self._is_settled(status):
+        if edge.active_tallies and edge.active_tallies.holds_back(status):
+            return False
+        if edge.identity.edge_keys not in state.membership.edges or not self._blocks.is_settled(
+            status
+        ):
             return False
         if not edge.has_turn(status, ("open", status.latest_amendment)):
             return False
@@ -40,6 +51,20 @@ class ChainDriver:
             logger.debug("%s", refusal)
             return False
         return True
+
+    def force_block(self) -> bool:
+        for_tally = self._tally_blocks if self._edge.active_tallies else None
+        return self._blocks.force_block() or bool(for_tally and for_tally.force_block())
+
+
+class _BlockDriver:
+    """Keeps blocks coming for an edge's rounds, or for its tallies."""
+
+    def __init__(self, edge: EdgeSteps) -> None:
+        self._edge = edge
+        self._block, self._block_seen_at = -1, 0.0
+        # The last block that it forced, and the final block before that one.
+        self._forced = (-1, -1)
 
     def force_block(self) -> bool:
         """Sends an empty transaction where a deadline or a confirmation waits for a block. Some
@@ -52,7 +77,7 @@ class ChainDriver:
         if not in_a_run and quiet < min(status.seating.deadlines.relay / 4, _LONGEST_QUIET_SECONDS):
             return False
         overdue = any(0 <= deadline - status.now < quiet - 1 for deadline in status.deadlines)
-        if not overdue and not edge.awaiting_blocks and self._is_settled(status):
+        if not overdue and not edge.awaiting_blocks and self.is_settled(status):
             self._forced = (-1, -1)
             return False
         if not in_a_run and not edge.has_turn(status, ("force block", status.block)):
@@ -74,7 +99,7 @@ class ChainDriver:
     def _final_block(self, status: Status) -> int:
         return self._edge.finality.last_block(self._edge.contract.node, status.block)
 
-    def _is_settled(self, status: Status) -> bool:
+    def is_settled(self, status: Status) -> bool:
         """Whether the round's start, or its end, is confirmed."""
         confirmed = self._edge.confirmed(status)
         if confirmed is None or confirmed.invitation != status.invitation:

@@ -4,20 +4,22 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fl_chain.chain.outcomes import OUTCOME_EVENTS, Outcome, Outcomes
 from fl_chain.chain.state import Phase, Status
+from fl_chain.chain.tallies import Standing
 from fl_chain.config.settings import Settings
 from fl_chain.deployment.admission import check_first_model, check_version_1
+from fl_chain.deployment.client_tallies import ClientTallies
 from fl_chain.deployment.consent import FileConsent
 from fl_chain.deployment.output import save_output
 from fl_chain.deployment.party import Party
 from fl_chain.deployment.sizes import weights_by_size
-from fl_chain.deployment.training import client_workload, owners_workload
+from fl_chain.deployment.training import client_statistics, client_workload, owners_workload
 from fl_chain.deployment.watermarks import bound_hash, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
 from fl_chain.files import FileBlob
@@ -32,7 +34,9 @@ from fl_chain.protocol.model import Model, Pin
 from fl_chain.protocol.parameters import Seating
 from fl_chain.protocol.tensor_file import Tensors, sha256_of
 from fl_chain.protocol.upload import Invitation
+from fl_chain.tallies.form import Answer
 from fl_chain.training.protections import Marking, protect
+from fl_chain.training.validation import Best
 from fl_chain.training.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -83,7 +87,11 @@ def _take_part_in(
         party.transport(folder / "downloads", upload_seconds) as link,
     ):
         client = Client(party.identity, party.contract, link, uploads_on_disk(folder))
-        participant = _Participant(party, client, own, folder)
+        consent, contract = FileConsent(party, folder), party.contract.tallies
+        tallies = ClientTallies(party, contract, link, consent, folder) if contract else None
+        if tallies and party.file.plan.columns and not _await_schema(party, own, tallies):
+            return None
+        participant = _Participant(party, client, own, folder, consent, tallies)
         out = out or folder / "model.safetensors"
         logger.info("%s is client %d, with its state in %s", party.account, participant.id, folder)
         pause = 1.0
@@ -102,12 +110,40 @@ def _take_part_in(
             time.sleep(pause)
 
 
+def _await_schema(party: Party, own: ClientOptions, tallies: ClientTallies) -> bool:
+    """Answers the schema's questions until the file has a schema, or names other contracts."""
+    asked, statistics, pause = None, None, 1.0
+    while columns := party.file.plan.columns:
+        if columns != asked:
+            asked, settings = columns, party.file.settings(own.settings)
+            statistics = client_statistics(settings, columns.schema_table(), own.has_data)
+            logger.info("its data has the file's columns; waiting for `fl-chain schema`")
+        try:
+            pause = party.poll_seconds(party.contract.status())
+            tallies.answer_survey(statistics)
+        except (ChainError, Refusal, OSError) as trouble:
+            logger.warning("%s", trouble)
+        time.sleep(pause)
+        party.reread()
+        if party.follow_upgrade():
+            return False
+    return True
+
+
 class _Participant:
     """Follows the chain for one client, and trains and uploads once in each round."""
 
-    def __init__(self, party: Party, client: Client, own: ClientOptions, folder: Path) -> None:
+    def __init__(
+        self,
+        party: Party,
+        client: Client,
+        own: ClientOptions,
+        folder: Path,
+        consent: FileConsent,
+        tallies: ClientTallies | None,
+    ) -> None:
         self._party, self._client, self._own, self._folder = party, client, own, folder
-        self.id, self._consent = party.client_id(), FileConsent(party, folder)
+        self.id, self._consent, self._tallies = party.client_id(), consent, tallies
         # One that has uploaded before has made these checks, or joined under version 1.
         self._is_admitted = client.upload is not None
         if not self._is_admitted:
@@ -127,13 +163,23 @@ class _Participant:
             self._unreported = None
         invited = self._party.identity.address in status.seating.clients
         due = status.phase == Phase.RECORDING and invited and status.invitation != self._done
-        if not (due or status.finished) or not any(status.model_hash):
+        stopped_early = False
+        if (tallies := self._tallies) and self._party.file.topics.scores:
+            try:
+                tallies.answer_scores(self._score)
+            except Refusal as trouble:  # which must not keep it from training
+                logger.warning("%s", trouble)
+            stopped_early = tallies.has_stopped(status)
+            if (status.finished or tallies.may_stop()) and tallies.is_pending(status):
+                return None
+        if not (due or status.finished or stopped_early) or not any(status.model_hash):
             return None
         confirmed = self._party.contract.confirmed(status, self._party.finality)
         if confirmed is None or confirmed.invitation != status.invitation:
             return None
-        if status.finished:
-            if confirmed.phase.running:
+        if status.finished or stopped_early:
+            # The contract does not know of an early stop, so one edge could still open rounds.
+            if confirmed.phase.running and not stopped_early:
                 return None
             if (final := self._committed(status)).layout.base:
                 self._consent.check_model(status)  # or strangers could have it fetch any file
@@ -148,8 +194,41 @@ class _Participant:
         return None
 
     def save(self, out: Path, final: WholeModel) -> None:
+        """Saves the final model, with the best, the schema and every model's scores."""
+        status, found = self._party.contract.status(), self._party.contract.validations()
+        try:
+            self._consent.check_model(status)
+        except Refusal as objection:
+            logger.warning("saving no scores, best model or threshold, as %s", objection)
+            found = {}
+        last, best = found.get(status.commits), None
+        summary: dict[str, Any] = {
+            "threshold": last.threshold if last else None,
+            "validation": [{"round": number, **asdict(own)} for number, own in found.items()],
+        }
+        if self._tallies and (standing := self._tallies.standing).best in found:
+            summary["best"] = {"round": standing.best, "threshold": found[standing.best].threshold}
+            best = self._workload.whole(self._earlier(standing.best_model, status))
+            logger.info("the best model is number %d: %s", standing.best, found[standing.best])
         schema, settings = self._workload.schema, self._settings
-        save_output(out, final=final, best=None, schema=schema, settings=settings, summary={})
+        save_output(out, final=final, best=best, schema=schema, settings=settings, summary=summary)
+
+    def _score(self, tally: Status, standing: Standing) -> Answer | None:
+        """Scores a committed model on the rows that it keeps back, if it would train on that."""
+        status = self._party.contract.status()
+        try:
+            self._follow_settings()
+            if (validator := next(iter(self._workload.validators), None)) is None:
+                return None
+            self._admit(status)
+            self._take_up(model := self._earlier(tally.model_hash, status))
+        except InputError as reason:
+            logger.error("model %d: not scoring it, as %s", tally.commits, reason)
+            return None
+        best = Best(standing.best, partial(self._earlier, standing.best_model, status))
+        return validator.answer_or_decline(
+            model, tally.commits, best if best.commits else None, "it"
+        )
 
     def _take_part(self, status: Status) -> None:
         """Trains and uploads, or resends the upload that it has signed for this round."""
@@ -161,10 +240,7 @@ class _Participant:
             self._consent.approve(status)
         except Refusal as objection:
             raise Refusal(f"not training, as {objection}") from None
-        if not self._is_admitted:
-            current = partial(self._committed, status)
-            check_first_model(party, self._first_models(current), lambda: self._differs(current()))
-            self._is_admitted = True
+        self._admit(status)
         if client.has_signed(status.round):
             client.resend(status)
         else:
@@ -180,6 +256,31 @@ class _Participant:
         if self._model is None or self._model.hash != status.model_hash:
             self._model = self._client.fetch_model(status)
         return self._model
+
+    def _earlier(self, model_hash: bytes, status: Status) -> Model:
+        """Any model that the edges have committed."""
+        if model_hash == status.model_hash:
+            return self._committed(status)
+        return self._client.fetch_earlier(model_hash, status)
+
+    def _admit(self, status: Status) -> None:
+        if not self._is_admitted:
+            current = partial(self._committed, status)
+            firsts = self._first_models(current)
+            check_first_model(self._party, firsts, lambda: self._differs(current()))
+            self._is_admitted = True
+
+    def _follow_settings(self) -> Settings:
+        """The settings that the file has now, under which its data and its model are loaded."""
+        if (settings := self._party.file.settings(self._own.settings)) != self._settings:
+            self._load(settings)
+        return settings
+
+    def _take_up(self, model: Model) -> None:
+        if learner := self._workload.learner:  # under version 1, each site guessed for itself
+            began_as = self._party.contract.lineage[0].kind.version
+            learner.adopt_objective(model, may_guess=began_as == 1)
+            learner.load(model)  # here, a base that no edge gives is asked for again
 
     def _first_models(self, current: Callable[[], Model]) -> Iterator[Model]:
         """What the seed gives: with this client's data, and as an owner without any makes it."""
@@ -209,16 +310,12 @@ class _Participant:
 
     def _update(self, status: Status) -> Floats:
         """Returns this round's update, trained under the settings that the file has now."""
-        if (settings := self._party.file.settings(self._own.settings)) != self._settings:
-            self._load(settings)
+        settings = self._follow_settings()
         # Kept for another try in this round only. After an abort the model is the same, but the
         # same update again would let others measure it in new directions.
         if self._trained is None or self._trained[0] != status.invitation:
             model, workload = self._committed(status), self._workload
-            if workload.learner:  # under version 1, each site has always guessed for itself
-                began_as = self._party.contract.lineage[0].kind.version
-                workload.learner.adopt_objective(model, may_guess=began_as == 1)
-                workload.learner.load(model)  # here, a base that no edge gives is asked for again
+            self._take_up(model)
             if workload.test is not None:
                 with seeded(settings.seed):
                     logger.info(
@@ -259,6 +356,11 @@ class _Participant:
             logger.info("%s", note)
         for warning in workload.warnings:
             logger.warning("%s", warning)
+        if self._party.file.topics.scores and not any(workload.validators):
+            why = "it has too few examples" if settings.answers("scores") else "of its own settings"
+            logger.warning(
+                "this client scores no model, because %s: see `validation` and `tallies`", why
+            )
         mark = Marking(self._key, bound_hash(self._party, self._key)) if self._key else None
         kept = self._folder
         if workload.flower:

@@ -22,6 +22,7 @@ from fl_chain.protocol import codec
 from fl_chain.protocol.identity import hash_words
 from fl_chain.protocol.parameters import Address
 from fl_chain.protocol.server_step import PLAIN, ServerStep
+from fl_chain.tallies.topics import Topics
 
 # A change of enrolment reaches the draws with the second model that is committed after it.
 _COMMITS_OF_GRACE = 2
@@ -32,7 +33,7 @@ class _Approval:
     """The last round that a party approved. `terms` names all that was checked of it, and
     `enrolment` its clients. `enrolled_at` is the count of commits when those last were the file's.
     `model` is the hash of the model that it trained on, after so many `commits`, and `step` is how
-    it moves that.
+    it moves that. `seatings` are the hashes of its members and terms, and of the round's before.
     """
 
     terms: bytes
@@ -43,6 +44,7 @@ class _Approval:
     model: bytes
     step: ServerStep = PLAIN
     commits: int = 0
+    seatings: tuple[bytes, ...] = ()
 
 
 class FileConsent:
@@ -65,41 +67,28 @@ class FileConsent:
             raise InputError(f"cannot read {self._path}, so delete it: {damage}") from None
 
     def approve(self, status: Status) -> Sequence[Address]:
-        file, last, counts = self._party.file, self._last, status.seating.thresholds
-        clients, settings_hash = self._terms_of(status)
-        words = (word for client in clients for word in (client.account, client.size))
-        enrolment = hash_words(counts.clients, counts.hostile, *words)
-        round_ = (status.seating.contract, status.round, status.opened_at, status.seating_hash)
-        if (terms := hash_words(*round_, enrolment, settings_hash)) == last.terms:
+        file, last = self._party.file, self._last
+        if (checked := self._check_terms(status, last.terms)) is None:
             return last.auditors
-
-        found = enrolment_differences(file, counts, clients)
-        enrolled_at = last.enrolled_at if found else status.commits
-        if enrolment == last.enrolment and status.commits <= enrolled_at + _COMMITS_OF_GRACE:
-            found = []
-        found += terms_differences(file, status.seating)
-        if not keccak(file.agreed()).startswith(settings_hash):
-            other = Difference("settings", "the round opened under other settings or auditors")
-            found += settings_differences(file, self._party.contract.registry.settings()) or [other]
-        if found:
-            raise Refusal(f"{file.path} differs from the round: {describe(found)}")
         self.check_model(status)
-
         edges = tuple(edge.account for edge in status.seating.edges)
-        auditors = tuple(file.auditors)
+        auditors, step = tuple(file.auditors), file.server_step
+        seatings = (status.seating_hash, *last.seatings[:1])
         approval = _Approval(
-            terms,
-            enrolment,
-            enrolled_at,
-            auditors,
-            edges,
-            status.model_hash,
-            file.server_step,
-            status.commits,
+            *checked, auditors, edges, status.model_hash, step, status.commits, seatings
         )
         write_durably(self._path, codec.dumps(approval))
         self._last = approval
         return approval.auditors
+
+    def topics(self) -> Topics:
+        return self._party.file.topics
+
+    def approve_tally(self, status: Status) -> Topics:
+        """A model's tally has the members of the round that committed it, whose approval lasts."""
+        if not status.commits or status.seating_hash not in self._last.seatings:
+            self._check_terms(status, b"")
+        return self.topics()
 
     def is_auditor(self, account: Address) -> bool:
         return account in self._party.file.auditors
@@ -129,6 +118,29 @@ class FileConsent:
                 f'you trust those, add trusted_model = "{status.model_hash.hex()}" at the top of '
                 f"{file.path}"
             )
+
+    def _check_terms(self, status: Status, approved: bytes) -> tuple[bytes, bytes, int] | None:
+        """Raises `Refusal` unless the members and the terms are the file's. Gives the first fields
+        of an `_Approval`, or None if the terms are those `approved` already."""
+        file, last, counts = self._party.file, self._last, status.seating.thresholds
+        clients, settings_hash = self._terms_of(status)
+        words = (word for client in clients for word in (client.account, client.size))
+        enrolment = hash_words(counts.clients, counts.hostile, *words)
+        round_ = (status.seating.contract, status.round, status.opened_at, status.seating_hash)
+        if (terms := hash_words(*round_, enrolment, settings_hash)) == approved:
+            return None
+
+        found = enrolment_differences(file, counts, clients)
+        enrolled_at = last.enrolled_at if found else status.commits
+        if enrolment == last.enrolment and status.commits <= enrolled_at + _COMMITS_OF_GRACE:
+            found = []
+        found += terms_differences(file, status.seating)
+        if not keccak(file.agreed()).startswith(settings_hash):
+            other = Difference("settings", "the round opened under other settings or auditors")
+            found += settings_differences(file, self._party.contract.registry.settings()) or [other]
+        if found:
+            raise Refusal(f"{file.path} differs from the round: {describe(found)}")
+        return terms, enrolment, enrolled_at
 
     def _terms_of(self, status: Status) -> tuple[list[Enrolment], bytes]:
         """The enrolment that a round came from, and the start of its settings' hash. The latest

@@ -18,6 +18,7 @@ from fl_chain.network.server import EdgeServer
 from fl_chain.node.edge import Edge
 from fl_chain.node.scheduler import ThreadedScheduler
 from fl_chain.node.storage import Storage
+from fl_chain.node.tally_edge import TallyEdge
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ def _serve(party: Party, listening: Listening, state: Path | None) -> None:
         )
         monitor = EdgeMonitor(edge.state, party.node, folder, scheduler.wake)
         driver, seen = ChainDriver(edge), (-1, Phase.IDLE)
+        tallied = edge.tallies.state.stage if edge.tallies else None
         with EdgeServer(edge.handler, monitor, folder / "parcels").listening(host, port, context):
             logger.info(
                 "%s listens on %s:%d, with its state in %s", party.account, host, port, folder
@@ -69,13 +71,16 @@ def _serve(party: Party, listening: Listening, state: Path | None) -> None:
                     return
                 try:
                     edge.finality = party.finality
-                    busy = edge.step() or driver.open_round() or driver.force_block()
+                    busy = driver.step()
                     if (edge.state.status.round, edge.state.status.phase) != seen:
                         if edge.state.status.round != seen[0]:
                             link.clear_spool()
                             gc.collect()
                         seen = edge.state.status.round, edge.state.status.phase
                         logger.info("%s", _describe(edge))
+                    if (tallies := edge.active_tallies) and tallies.state.stage != tallied:
+                        tallied = tallies.state.stage
+                        logger.info("%s", _describe_tally(tallies, edge.has_stopped))
                     monitor.refresh()
                 except Exception as trouble:  # an edge outlives any one failure
                     busy = False
@@ -102,6 +107,17 @@ def _describe(edge: Edge) -> str:
     if edge.state.index is None:
         line += "; this edge has no part in it"
     return line + ("; the federation has stopped" if status.finished else "")
+
+
+def _describe_tally(edge: TallyEdge, has_stopped: bool) -> str:
+    status = edge.state.status
+    line = f"{status.name}: {status.phase.name.lower()}"
+    if status.phase == Phase.ABORTED:
+        line += f", as {edge.contract.log(status, 'RoundAborted').abort_reason}"
+    elif status.phase == Phase.COMMITTED:
+        for commits, found in edge.contract.validations(status, status.opened_block).items():
+            line += f"; model {commits}: validation: {found}"
+    return line + "; the federation has stopped early" * has_stopped
 
 
 def _socket(party: Party, listening: Listening) -> tuple[str, int, ssl.SSLContext | None]:

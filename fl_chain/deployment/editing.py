@@ -55,6 +55,12 @@ def rotate(name: str, card: Path) -> Callable[[Document], Mapping[Address, Addre
     return edit
 
 
+def replace_columns(document: Document, schema: Mapping[str, Any]) -> None:
+    """Puts the schema that the sites agreed on in place of the list of columns."""
+    del document[_spelled(document, "columns")]
+    document["schema"] = schema
+
+
 def read_document(path: Path) -> Document:
     return tomlkit.parse(path.read_text("utf-8-sig"))
 

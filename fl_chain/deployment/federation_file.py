@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -21,12 +21,14 @@ from fl_chain.errors import InputError
 from fl_chain.network.http_client import Endpoint
 from fl_chain.protocol.parameters import Address, Deadlines, EdgeKeys, Thresholds
 from fl_chain.protocol.server_step import ServerStep
+from fl_chain.tallies.topics import Topics
 
 _OWN_TABLES = (
     "format",
     "chain",
     "deadlines",
     "schema",
+    "columns",
     "viewing",
     "first_model",
     "trusted_model",
@@ -35,11 +37,13 @@ _OWN_TABLES = (
 
 
 def lowered(table: Any) -> Any:
-    """Puts every key of a nested table in lower case, with `_` for `-`."""
+    """Puts every key of a nested table in lower case, with `_` for `-`. The keys of `categories`
+    name a user's columns, and stay."""
     if isinstance(table, list):
         return list(map(lowered, table))
     if isinstance(table, Mapping):
-        return {loading.canonical_key(key): lowered(value) for key, value in table.items()}
+        pairs = ((loading.canonical_key(key), value) for key, value in table.items())
+        return {key: value if key == "categories" else lowered(value) for key, value in pairs}
     return table
 
 
@@ -82,6 +86,10 @@ class FederationFile:
         """The file's settings under a party's own `local` ones. Files that they name are looked
         for beside this one."""
         check_local(local)
+        # The file is the owner's, so it cannot lift a budget that the site has set for itself.
+        own = {key for layer in local for key, _ in loading.flatten(layer)}
+        if "tallies" not in own and own & {"privacy.epsilon", "leakage.kappa"}:
+            local = [{"tallies": None}, *local]
         return self._parsed(loading.resolved(self.path, self.written), *local)
 
     @property
@@ -97,6 +105,12 @@ class FederationFile:
     @cached_property
     def server_step(self) -> ServerStep:
         return self.settings().server.step
+
+    @cached_property
+    def topics(self) -> Topics:
+        """The kinds of question that this file lets tallies ask."""
+        columns = self.plan.columns
+        return replace(self.settings().topics, survey=columns.survey if columns else None)
 
     @property
     def deadlines(self) -> Deadlines:
@@ -134,6 +148,7 @@ class FederationFile:
         agreed = self._parsed(dict(loading.flatten(self.written))).agreed()
         schema = self.plan.declared_schema and json.dumps(self.plan.declared_schema, sort_keys=True)
         agreed["schema"] = schema and hashlib.sha256(str(schema).encode()).hexdigest()
+        agreed["columns"] = self.plan.columns and self.plan.columns.survey.subject.hex()
         agreed["auditors"] = list(map(to_checksum_address, self.auditors)) or None
         present = {key: value for key, value in agreed.items() if value is not None}
         return json.dumps(present, sort_keys=True, separators=(",", ":")).encode()
@@ -146,6 +161,10 @@ class FederationFile:
                 f"{self.path} sets clients={settings.clients} and edges={settings.edges}, but "
                 f"lists {len(self.plan.client)} and {len(self.plan.edge)}"
             )
-        if self.plan.chain.contract:  # `deploy` writes the momentum out, which version 1 did not
-            return settings.model_copy(update={"server": settings.server.continuing()})
-        return settings
+        if self.plan.chain.contract:  # `deploy` writes these out, which version 1 did not
+            kept = {"server": settings.server.continuing()}
+            return settings.model_copy(update=kept).with_validation(
+                by_default=False, of_site=bool(local)
+            )
+        has_schema = self.plan.declared_schema or self.plan.columns or settings.data.schema_file
+        return settings.with_validation(bool(has_schema), of_site=bool(local))

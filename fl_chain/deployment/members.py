@@ -1,12 +1,13 @@
 """The parts of a federation's file that a simulation lacks: its chain, deadlines and members."""
 
 import re
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final, Literal, Self
 from urllib.parse import urlsplit
 
 from eth_utils.address import is_checksum_address, is_hex_address, to_checksum_address
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from fl_chain.deployment.columns import Columns
 from fl_chain.network import tls
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.parameters import MAX_SIZE, Address, Deadlines
@@ -119,7 +120,8 @@ class Plan(Card):
 
     `viewing` is how long edges keep a sealed round's viewing key. `first_model` is the hash of a
     first model that clients cannot make themselves, and `trusted_model` that of a model which
-    edges committed that this party does not know.
+    edges committed that this party does not know. `columns` stand in for the schema until
+    the sites have agreed on it.
     """
 
     format: Literal[1, 2] = FORMAT
@@ -129,6 +131,13 @@ class Plan(Card):
     chain: ChainEntry
     deadlines: DeadlinesEntry = DeadlinesEntry()
     declared_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    columns: Columns | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.columns and self.declared_schema:
+            raise ValueError("it has both [columns] and a schema, so remove one")
+        return self
 
 
 def card_of(

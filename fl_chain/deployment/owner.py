@@ -38,7 +38,7 @@ from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.server_step import PLAIN
 from fl_chain.protocol.tensor_file import file_of
 
-_CONTRACTS = ("Federation", "SealedFederation", "Roster", "Watermarks")
+_CONTRACTS = ("Federation", "SealedFederation", "Roster", "Watermarks", "Tallies")
 _CHARTERED = ("colluding_edges", "faulty_edges", "rule", "distances", "viewing")
 
 
@@ -55,6 +55,7 @@ def deploy(owner: Party, artifacts: Path = SHIPPED) -> str:
         owner.node, owner.identity, membership, rule, artifacts=artifacts
     )
     contract = deploy_federation(owner, roster, artifacts)
+    contract.deploy_tallies(owner.identity)
     return record_deployment(owner, document, contract)
 
 
@@ -67,7 +68,9 @@ def prepare_deployment(owner: Party, document: Document, artifacts: Path) -> str
     counts = settings.thresholds
     pinned = {"format": FORMAT, "distances": settings.distances, "hostile_clients": counts.hostile}
     assign(document, pinned | {"colluding_edges": counts.colluding, "faulty_edges": counts.faulty})
-    assign(document, {"server.momentum": settings.server.momentum})
+    assign(
+        document, {"server.momentum": settings.server.momentum, "validation": settings.validation}
+    )
     owner.file = parse_document(path, document)
 
     rule = rule_contract(name_of(settings.rule), artifacts)
@@ -133,6 +136,7 @@ def amend(
             "contracts of version 1 take no server.momentum or server.rate: give it to "
             "`fl-chain owner upgrade --set`"
         )
+    owner.check_tallies()
     owner.check_finality()
 
     ids, next_id = enrolled_ids(roster)
@@ -162,6 +166,8 @@ def publish(
     hash, so that goes into the file.
     """
     check_owner(owner)
+    if owner.file.plan.columns:
+        raise InputError("the sites have yet to agree on the schema: run `fl-chain schema` first")
     status = owner.join()
     saved = owner.file.path.with_suffix(".first.safetensors")
     saved_base = owner.file.path.with_suffix(".base.safetensors")

@@ -112,6 +112,14 @@ class Party(Reader):
         too short to wait for that."""
         warn_of_short_deadlines(self.file, self.node, self.finality)
 
+    def check_tallies(self) -> None:
+        """Refuses a file that asks for tallies where the contracts have none."""
+        if self.file.topics and self.contract.tallies is None:
+            raise InputError(
+                "these contracts have no tallies, which validation, stop.* and [columns] need: "
+                "give that setting to `fl-chain owner upgrade --set`"
+            )
+
     def client_id(self) -> ClientId:
         for id_, entry in self.contract.registry.membership().clients.items():
             if entry.account == self.identity.address:
@@ -147,6 +155,7 @@ class Party(Reader):
                         f"{self.file.path} differs from the chain, so get the current one: "
                         + describe(found)
                     )
+                self.check_tallies()
                 self.check_finality()
                 if len(self.contract.lineage) > 1 and not self.is_final(status):
                     raise ChainError("waiting until the move to the new contracts is final")

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import asdict
 from typing import Any
 
 from eth_utils.address import to_checksum_address
@@ -9,12 +10,13 @@ from eth_utils.address import to_checksum_address
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.outcomes import Outcomes
 from fl_chain.chain.round_log import RoundLog
-from fl_chain.chain.state import Status
+from fl_chain.chain.state import Phase, Status
 from fl_chain.deployment.party import Party, Reader
 from fl_chain.deployment.viewing import keys_at_edges, unseal
 from fl_chain.errors import Refusal
 from fl_chain.network.http_client import HttpClient
 from fl_chain.protocol.parameters import Address
+from fl_chain.tallies.validation import Validation
 
 
 def gather(reader: Reader) -> dict[str, Any]:
@@ -43,6 +45,16 @@ def gather(reader: Reader) -> dict[str, Any]:
     with closing(HttpClient()) as http_client, ThreadPoolExecutor(len(accounts)) as pool:
         problems = list(pool.map(health, accounts))
     ahead = [deadline - status.now for deadline in status.deadlines if deadline >= status.now]
+    validations, stopped_early, missed = contract.validations(), False, list[str]()
+    if tallies := contract.tallies:
+        tally = tallies.status()
+        standing, everyone = tallies.standing(tally), contract.registry.standings()
+        stopped_early = standing.has_stopped(tally, status, file.topics.patience)
+        if tally.phase == Phase.COMMITTED and len(membership.clients) == len(tally.seating.ids):
+            answered = tally.seating.ids_of(tallies.accepted(tally))
+            missed = [
+                file.name_of(everyone[i].account) for i in standing.panel if i not in answered
+            ]
     return {
         "chain": seating.chain_id,
         "contract": to_checksum_address(contract.address),
@@ -54,7 +66,11 @@ def gather(reader: Reader) -> dict[str, Any]:
         "abort_reason": log.abort_reason,
         "models": status.commits,
         "rounds": status.models,
-        "stopped": status.finished,
+        "stopped": status.finished or stopped_early,
+        "stopped_early": stopped_early and not status.finished,
+        "validation": [{"model": n, **asdict(found)} for n, found in validations.items()],
+        "missing_from_panel": missed,
+        "awaits_schema": file.plan.columns is not None,
         "model_hash": status.model_hash.hex() if any(status.model_hash) else None,
         "edges": [
             {**member(account), "ether": reader.node.balance(account) / 10**18, "problems": found}
@@ -123,6 +139,8 @@ def lines(report: dict[str, Any]) -> list[str]:
     if report["seconds_to_deadline"] is not None:
         state += f", {report['seconds_to_deadline']} s to its next deadline"
     models = "stopped" if report["stopped"] else f"of {report['rounds']}"
+    models += " early" * report["stopped_early"]
+    first = "run `fl-chain schema`" if report["awaits_schema"] else "publish the first"
     width = max(len(member["name"]) for member in report["edges"] + report["clients"])
     named, verdict = report["named_for"], report.get("verdict")
     figures = {client["id"]: _figures(client) for client in verdict["clients"]} if verdict else {}
@@ -132,7 +150,12 @@ def lines(report: dict[str, Any]) -> list[str]:
         state,
         f"models: {report['models']}, {models}; the latest is {report['model_hash']}"
         if report["model_hash"]
-        else "no model yet: the owner must publish the first",
+        else f"no model yet: the owner must {first}",
+        *_validation(report["validation"]),
+        *(
+            f"the scores are not pooled, as {name} did not answer"
+            for name in report["missing_from_panel"]
+        ),
         *(
             f"edge    {edge['name']:<{width}}  {edge['ether']:.4g} ether, "
             + ("; ".join(edge["problems"]) or "healthy")
@@ -147,6 +170,19 @@ def lines(report: dict[str, Any]) -> list[str]:
         *(f"auditor {auditor['name']}" for auditor in report["auditors"]),
         *([_about(verdict)] if "verdict" in report else []),
         *(f"the file differs: {difference}" for difference in report["differences"]),
+    ]
+
+
+def _validation(entries: list[dict[str, Any]]) -> list[str]:
+    """The last model's scores, and the best's."""
+    best = [entry for entry in entries if entry["is_best"]]
+    shown = {
+        e["model"]: (title, e) for title, of in (("last", entries), ("best", best)) for e in of[-1:]
+    }
+    return [
+        f"validation of the {title} model, {number}: "
+        f"{Validation.load({key: v for key, v in entry.items() if key != 'model'})}"
+        for number, (title, entry) in shown.items()
     ]
 
 

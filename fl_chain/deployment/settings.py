@@ -16,7 +16,7 @@ from fl_chain.protocol.parameters import Distances
 from fl_chain.protocol.server_step import PLAIN
 
 # The beginnings of keys. The counts of members and the rule are on the chain in their own right.
-_AGREED = ("model", "seed", "task", "confirmations", "train.", "flower.config.")
+_AGREED = ("model", "seed", "task", "confirmations", "train.", "stop.", "flower.config.")
 _LOCAL = (
     "train.device",
     "data.",
@@ -24,6 +24,7 @@ _LOCAL = (
     "flower.node.",
     "leakage.",
     "privacy.",
+    "tallies",
     "watermark.",
 )
 
@@ -49,6 +50,7 @@ class DeploymentSettings(Settings):
         # `rounds` binds no party, so a schedule that spans them states its horizon.
         flat = (self.flat() | {"train.horizon": self.horizon}).items()
         agreed = {k: value for k, value in flat if k.startswith(_AGREED) and k not in _LOCAL}
+        agreed["validation"] = self.validation or None
         # A plain step goes unsaid, as it did in version 1.
         step = asdict(self.server.step).items() - asdict(PLAIN).items()
         return agreed | {f"server.{name}": value for name, value in step}

@@ -22,7 +22,9 @@ from fl_chain.model_files import read_tensors
 from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.model import Layout, Model
 from fl_chain.protocol.parameters import ClientId
-from fl_chain.training.datasets import Datasets, own_datasets
+from fl_chain.tallies.scales import Statistics
+from fl_chain.training.datasets import Datasets, own_datasets, own_sources
+from fl_chain.training.statistics import statistics_of
 from fl_chain.training.workload import (
     MakeModel,
     Workload,
@@ -43,10 +45,21 @@ def client_workload(
     of the federation's `data.source`."""
     if has_own_data and not settings.flower.client:
         datasets = own_datasets(settings, _schema(schema))
-        return build_workload(settings, model_maker(settings), datasets)
+        return build_workload(settings, model_maker(settings), datasets, own_id=client)
     if not _names_clients(settings):
         raise InputError("this client has no data: give --data")
     return load_workload(settings, client, _schema(schema))
+
+
+def client_statistics(
+    settings: Settings, draft: Mapping[str, Any], has_own_data: bool
+) -> Statistics | None:
+    """What this client's answers on the schema are made from; None if it gives none."""
+    if not has_own_data:
+        raise InputError("the sites agree on a schema from their own tables: give --data")
+    schema = validated(Schema, draft, " in the columns")
+    statistics = statistics_of(own_sources(settings, schema, []), schema)
+    return statistics if settings.answers("schema") else None
 
 
 def first_model(
@@ -62,6 +75,7 @@ def owners_workload(
 ) -> Workload:
     """The workload from which the owner, who may have no data, takes the first model."""
     make_model, declared = model_maker(settings), _schema(schema)
+    settings = settings.without_validation()
     if _names_clients(settings):
         return client_workload(settings, schema, ClientId(0), has_own_data)
     if declared:

@@ -7,17 +7,19 @@ end for good, and only once that is final do the new ones take over from them.
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from fl_chain.chain.abi import SHIPPED
+from fl_chain.chain.aggregation import AggregationContract
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.roster import Enrolment, Membership, RosterContract
 from fl_chain.chain.state import Status
 from fl_chain.deployment import owner as work
 from fl_chain.deployment.editing import assign_all, read_document
 from fl_chain.deployment.party import Party
-from fl_chain.errors import InputError
+from fl_chain.errors import InputError, Reverted
 from fl_chain.protocol.parameters import MAX_ENROLLED, Address, ClientId
 
 logger = logging.getLogger(__name__)
@@ -53,10 +55,14 @@ def upgrade(owner: Party, assignments: Sequence[str], artifacts: Path = SHIPPED)
         new = FederationContract(owner.node, served, artifacts)
     else:
         logger.info("waiting until the last round on the old contracts has ended, and is final")
-        _wait(owner, old, lambda now, final: final.round == now.round and not final.phase.running)
+        _wait(owner, old, _has_ended)
         new = work.deploy_federation(owner, roster, artifacts)
+    if (tallies := new.tallies) is None:
+        if old.tallies:
+            _wait(owner, old.tallies, _has_ended)
+        tallies = new.deploy_tallies(owner.identity)
     logger.info("waiting until the new contracts are final")
-    _wait(owner, new, lambda *_: True)
+    _wait(owner, tallies, lambda *_: True)
     return work.record_deployment(owner, document, new)
 
 
@@ -74,8 +80,12 @@ def _with_gaps_filled(wanted: Membership) -> Membership:
     return replace(wanted, clients={**dict(vacant), **wanted.clients})
 
 
+def _has_ended(now: Status, final: Status) -> bool:
+    return final.round == now.round and not final.phase.running
+
+
 def _wait(
-    owner: Party, contract: FederationContract, is_done: Callable[[Status, Status], bool]
+    owner: Party, contract: AggregationContract, is_done: Callable[[Status, Status], bool]
 ) -> None:
     """Waits for a condition on the present status and the last final one."""
     block, seen_at = -1, 0.0
@@ -86,7 +96,11 @@ def _wait(
         if status.block != block:
             block, seen_at = status.block, time.monotonic()
         quiet = min(status.seating.deadlines.relay / 4, _QUIET_SECONDS)
-        if not status.phase.running and time.monotonic() > seen_at + quiet:
+        # Any one edge can start a tally or a round that the others have no reason to end.
+        if status.deadlines and status.now > status.deadlines[-1]:
+            with suppress(Reverted):
+                contract.advance(owner.identity, status.round)
+        if time.monotonic() > seen_at + quiet:
             # A chain that makes blocks only for transactions would never get there.
             sent = owner.node.send(owner.identity, owner.identity.address, b"")
             block = int(sent.receipt["blockNumber"], 16)

@@ -17,7 +17,9 @@ _GRADIENTS = 256
 def first_spectrum(settings: SimulationSettings) -> Spectrum:
     """The covariance spectrum of the first client's inputs, estimated as safely as its channel
     would."""
-    return covariance_of(_first_data(load_workload(settings))[0].flatten(1)).spectrum
+    return covariance_of(
+        _first_data(load_workload(settings.without_validation()))[0].flatten(1)
+    ).spectrum
 
 
 def compare_defences(
@@ -29,7 +31,7 @@ def compare_defences(
     Without noise nothing bounds a gradient, so large batches and compression are shown with the
     same noise as DP-SGD, at the median clip.
     """
-    workload, batch = load_workload(settings), settings.train.batch
+    workload, batch = load_workload(settings.without_validation()), settings.train.batch
     (inputs, targets), learner = _first_data(workload), workload.learner
     assert learner is not None
     module, objective = learner.load(workload.first), learner.objective

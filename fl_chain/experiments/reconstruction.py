@@ -55,7 +55,10 @@ class Victim:
 
     def __init__(self, settings: SimulationSettings) -> None:
         on_cpu = {"train": settings.train.model_copy(update={"device": "cpu", "epochs": 1})}
-        self.settings, workload = settings, load_workload(settings.model_copy(update=on_cpu))
+        self.settings, workload = (
+            settings,
+            load_workload(settings.without_validation().model_copy(update=on_cpu)),
+        )
         objective = workload.learner and workload.learner.objective
         if not workload.learner or not objective or not objective.classes or objective.binary:
             raise InputError("these attacks need datasets, and a model with a score for each class")

@@ -17,7 +17,7 @@ from fl_chain.runs import committed_path, stored_settings
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.simulation.watermarks import owners_in
 from fl_chain.training.datasets import joined
-from fl_chain.training.workload import load_workload
+from fl_chain.training.workload import load_workload, stored_schema
 from fl_chain.watermark.removal import Thief
 from fl_chain.watermark.verification import findings
 
@@ -35,7 +35,8 @@ def removal_study(
             "the study needs the run's model and data: make it with `fl-chain simulate`"
         )
     unbound = dict.fromkeys(["train.steps", "train.proximal", "train.schedule", "train.horizon"])
-    workload = load_workload(SimulationSettings.of(stored, unbound, *own))
+    settings = SimulationSettings.of(stored, unbound, *own).without_validation()
+    workload = load_workload(settings, schema=stored_schema(folder))
     if (learner := workload.learner) is None or not workload.datasets:
         raise InputError("the study needs datasets, which Flower clients keep to themselves")
     everything = joined(workload.datasets)

@@ -30,12 +30,12 @@ from fl_chain.learning.objective import Objective
 from fl_chain.learning.optimisers import Gradients, Stepper
 from fl_chain.learning.own_training import run_training
 from fl_chain.learning.reading import IGNORED
-from fl_chain.learning.scores import Evaluation, Scorer
+from fl_chain.learning.scores import Scorer
 from fl_chain.learning.whole_loss import WholeLoss
 from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.encoding import Floats
 from fl_chain.protocol.model import Model, thawed
-from fl_chain.scores import Scores, own_scores
+from fl_chain.scores import Evaluation, Scores, own_scores
 
 _TRIAL_BATCH = 8
 

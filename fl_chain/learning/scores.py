@@ -1,10 +1,9 @@
 """Works out a model's scores from its outputs and their targets."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import exp, inf
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,32 +14,12 @@ from torch.nn import functional
 from fl_chain import curves
 from fl_chain.errors import InputError
 from fl_chain.learning.reading import Reading
-from fl_chain.scores import Scores, finite
+from fl_chain.scores import Evaluation, Scores, finite
 
 _LARGEST_EXPONENT = 700
 
 # The counts of positives and of negatives by level of score; see `curves`.
 _Curve = tuple[NDArray[np.intp], NDArray[np.intp]]
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """A model's scores on some examples, with what it takes to pool them with another site's.
-
-    The loss is a mean over `count` examples or, where each has several, their targets. With one
-    class for each example there are `log_odds`, rows × classes, and `labels`; with one value for
-    each, `outputs` and `targets`. Examples whose target is ignored have no row.
-    """
-
-    scores: Scores
-    count: int
-    log_odds: NDArray[np.floating[Any]] | None = None
-    labels: NDArray[np.int64] | None = None
-    outputs: NDArray[np.floating[Any]] | None = None
-    targets: NDArray[np.floating[Any]] | None = None
-
-    def with_loss(self, loss: float | None, count: int) -> "Evaluation":
-        return replace(self, scores=replace(self.scores, loss=loss), count=count)
 
 
 def log_odds_of(logits: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class CallerLimits:
         if isinstance(request, requests.PutModel | requests.PutBase):
             return True
         number = getattr(getattr(request, "upload", request), "round", None)
-        return number is not None and self._state.is_behind(number)
+        return number is not None and self._state.of(number).is_behind(number)
 
     def _is_edge(self, caller: Address) -> bool:
         return self._state.status.seating.edge_of(caller) is not None

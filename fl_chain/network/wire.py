@@ -10,6 +10,7 @@ from fl_chain.errors import Refusal
 from fl_chain.node import transport as requests
 from fl_chain.node.transport import Request
 from fl_chain.protocol.messages import MAX_HEAD_BYTES, Receipt, Upload
+from fl_chain.protocol.parameters import BEFORE_TALLIES
 from fl_chain.sharing.blobs import Blob
 
 KINDS: dict[str, Any] = {
@@ -25,10 +26,13 @@ KINDS: dict[str, Any] = {
     "get-memory": requests.GetMemory,
     "get-viewing-key": requests.GetViewingKey,
     "get-share-of-sum": requests.GetShareOfSum,
+    "get-totals": requests.GetTotals,
 }
 SMALL_BYTES = 2**16
 # A rule's memory, or a viewing key, which includes one.
 MAX_SECRET_BYTES = 2**24
+# An answer in a tally, or what is opened of their sum.
+_MAX_TALLY_BYTES = 2**24
 # An answer with this header is a `FinalRefusal`.
 FINAL_HEADER = "Fl-Chain-Final"
 _NAMES = {kind: name for name, kind in KINDS.items()}
@@ -48,7 +52,11 @@ def answer_limit(request: Request[Any], model_bytes: int) -> int:
             return model_bytes + SMALL_BYTES
         case requests.GetBase(_, size):
             return size
-        case requests.GetUpload() | requests.GetShareOfSum():
+        case requests.GetTotals():
+            return _MAX_TALLY_BYTES
+        case requests.GetUpload(number) | requests.GetShareOfSum(number):
+            if number >= BEFORE_TALLIES:
+                return _MAX_TALLY_BYTES
             return 4 * model_bytes + MAX_HEAD_BYTES  # a word for each half-precision value
         case requests.GetMemory() | requests.GetViewingKey():
             return MAX_SECRET_BYTES

@@ -1,12 +1,13 @@
 """What an edge asks its operator's settings before it works in a round."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from fl_chain.chain.state import Status
 from fl_chain.protocol.parameters import Address
 from fl_chain.protocol.server_step import PLAIN, ServerStep
+from fl_chain.tallies.topics import Topics
 
 
 class Consent(Protocol):
@@ -23,12 +24,20 @@ class Consent(Protocol):
         """The step of a running round, once that is approved; between rounds, of the next. It must
         not ask the chain."""
 
+    def topics(self) -> Topics:
+        """What its operator lets tallies ask. It must not ask the chain."""
+
+    def approve_tally(self, status: Status) -> Topics:
+        """Gives the topics of a running tally. Raises `Refusal` unless its members and terms are
+        those that this party agreed to."""
+
 
 @dataclass
 class AnyTerms:
     """A simulation's consent: all its parties are one user, and there are no auditors."""
 
     step: ServerStep = PLAIN
+    asked: Topics = field(default_factory=Topics)
 
     def approve(self, status: Status) -> Sequence[Address]:
         return ()
@@ -38,3 +47,9 @@ class AnyTerms:
 
     def server_step(self, status: Status) -> ServerStep:
         return self.step
+
+    def topics(self) -> Topics:
+        return self.asked
+
+    def approve_tally(self, status: Status) -> Topics:
+        return self.asked

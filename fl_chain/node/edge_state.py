@@ -1,36 +1,39 @@
 """What an edge knows and holds. Its steps and its request handler share this across threads."""
 
-import threading
 from collections.abc import Collection, Sequence
 
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Status
 from fl_chain.errors import Refusal
+from fl_chain.node.aggregation_state import AggregationState
 from fl_chain.node.consent import Consent
-from fl_chain.node.inbox import Inbox
-from fl_chain.node.journal import Journal
 from fl_chain.node.memories import Memories
 from fl_chain.node.opening import Opening
-from fl_chain.node.sealing_keys import SealingKeys
-from fl_chain.node.storage import Storage, delete_before
+from fl_chain.node.storage import Storage
+from fl_chain.node.tally_state import TallyState
 from fl_chain.node.transport import Transport
 from fl_chain.node.viewing_keys import ViewingKeys
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.model import Model
-from fl_chain.protocol.parameters import Address
+from fl_chain.protocol.parameters import BEFORE_TALLIES, Address
 from fl_chain.protocol.server_step import Trajectory
 from fl_chain.sharing.blobs import Blob
 
 KEPT_MODELS = 4
 
 
-class EdgeState:
+class EdgeState(AggregationState):
     """The chain's `status` as last seen, what is in `storage`, and the work of the current round.
 
     `trajectory` (with the model that the round trains on), `inbox`, `opening` and `auditors` belong
     to that round, and go when the next begins. A round that `consent` refuses has none of them.
-    `membership` is the owner's latest, which may not hold yet.
+    `membership` is the owner's latest, which may not hold yet, and `tallies` is set if the
+    federation has any.
     """
+
+    contract: FederationContract
+    storage: Storage
+    opening: Opening | None
 
     def __init__(
         self,
@@ -40,51 +43,24 @@ class EdgeState:
         storage: Storage,
         consent: Consent,
     ) -> None:
-        self.identity, self.contract, self.transport = identity, contract, transport
-        self.storage, self.journal = storage, Journal(storage.journal)
-        self.sealing_keys = SealingKeys(identity, contract, storage.sealing_keys)
+        super().__init__(identity, contract, transport, storage)
         self.viewing_keys = ViewingKeys(storage.viewing_keys)
         self.memories, self._consent = Memories(storage.memories), consent
         self.auditors: Sequence[Address] = ()
-        self._objection = ""
-        self.status = contract.status()
         self.trajectory: Trajectory | None = None
-        self.inbox: Inbox | None = None
-        self.opening: Opening | None = None
+        self.tallies: TallyState | None = None
         self._previous_hashes: dict[tuple[int, bytes], bytes | None] = {}
-        self._lock = threading.RLock()
         self._read_membership()
 
-    @property
-    def index(self) -> int | None:
-        """Its index among the round's edges; None before its first round, and after its last."""
-        return self.status.seating.edge_of(self.identity.address)
-
     def refresh(self) -> Status:
-        """Reads the chain, and turns to a new round once it holds that round's models."""
-        with self._lock:  # or an older status could overtake a newer
-            self.status = status = self.contract.status()
-            if status.latest_amendment != self._membership_as_of:
+        with self._lock:
+            if (status := super().refresh()).latest_amendment != self._membership_as_of:
                 self._read_membership()
-            held = self.inbox.invitation if self.inbox else None
-            if status.phase.running and status.invitation != held:
-                self._begin_round(status)
             return status
 
-    def inbox_of(self, number: int) -> Inbox:
-        """Raises `Refusal` unless this is the current round, and this edge can work in it."""
-        if self.is_behind(number):
-            self.refresh()
-        if (inbox := self.inbox) is not None and inbox.invitation.round == number:
-            return inbox
-        if number == self.status.round and self.status.phase.running:
-            lacks = f"this edge lacks the model of round {number}, or has no part in it"
-            raise Refusal(self._objection or lacks)
-        raise Refusal(f"round {number} is not the current round")
-
-    def is_behind(self, number: int) -> bool:
-        """Whether it must read the chain before it can work in this round."""
-        return (inbox := self.inbox) is None or inbox.invitation.round < number
+    def of(self, number: int) -> AggregationState:
+        """The state that a request with this number is about: this one, or the tallies'."""
+        return self.tallies if self.tallies and number >= BEFORE_TALLIES else self
 
     def is_member(self, account: Address) -> bool:
         """Whether an account is enrolled. Asks nothing of the chain, so a stranger costs little."""
@@ -137,43 +113,29 @@ class EdgeState:
 
     def forget_before(self, number: int, confirmed_models: Collection[bytes]) -> None:
         """Deletes earlier rounds' uploads and sealing keys, and all but the last few models. Those
-        that are needed now, or as of the last confirmed block, always stay."""
+        that are needed now, or as of the last confirmed block, always stay, as does the best."""
         with self._lock:
-            if self.inbox and self.inbox.invitation.round < number:
-                self._end_round()
-            # The journal's write comes last: on a full disk, these deletions make room for it.
-            delete_before(self.storage.uploads, number)
-            self.sealing_keys.erase_before(number)
-            needed = {kept.hex() for kept in (*self.needed_models(self.status), *confirmed_models)}
+            self._erase_before(number)
+            scored = self.tallies.needed_models() if self.tallies else []
+            wanted = (*self.needed_models(self.status), *confirmed_models, *scored)
+            needed = {model_hash.hex() for model_hash in wanted}
             for key in self.storage.models.list_keys()[:-KEPT_MODELS]:
                 if key[1] not in needed:
                     self.storage.models.delete(key)
             self.journal.forget_before(number)
 
-    def _begin_round(self, status: Status) -> None:
-        self._end_round()
-        if (index := self.index) is not None and (data := self.stored_model(status.model_hash)):
-            try:
-                auditors, step = self._consent.approve(status), self._consent.server_step(status)
-                previous = self.previous_model(status) if self._needs_previous(status) else None
-            except Refusal as objection:
-                self._objection = f"this edge stays out of round {status.round}, as {objection}"
-                return
-            self.auditors = auditors
-            self.trajectory = Trajectory(Model(bytes(data[:])), step, status.commits, previous)
-            self.inbox = Inbox(
-                status.invitation,
-                self.trajectory.model.dimension,
-                index,
-                self.identity,
-                self.sealing_keys.of_round(status.round),
-                self.transport.among(status.seating),
-                self.storage.uploads,
-            )
+    def _prepare(self, status: Status) -> int:
+        if not (data := self.stored_model(status.model_hash)):
+            raise Refusal("it lacks the model")
+        auditors, step = self._consent.approve(status), self._consent.server_step(status)
+        previous = self.previous_model(status) if self._needs_previous(status) else None
+        self.auditors = auditors
+        self.trajectory = Trajectory(Model(bytes(data[:])), step, status.commits, previous)
+        return self.trajectory.model.dimension
 
     def _end_round(self) -> None:
-        self.inbox = self.opening = self.trajectory = None
-        self.auditors, self._objection = (), ""
+        super()._end_round()
+        self.trajectory, self.auditors = None, ()
 
     def _needs_previous(self, status: Status) -> bool:
         """Whether the last step is measured along, or carried on."""

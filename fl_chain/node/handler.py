@@ -80,6 +80,10 @@ class RequestHandler:
             case requests.GetShareOfSum(number, weights_hash):
                 inbox = self._inbox_for_edge(caller, request, number)
                 return self._share_of_sum(inbox, weights_hash)
+            case requests.GetTotals(sum_hash):
+                if not (totals := self.state.tallies and self.state.tallies.stored(sum_hash)):
+                    raise Refusal("this edge does not hold that sum")
+                return totals
         raise Refusal("the request is of no known kind")
 
     def _get_model(self, model_hash: bytes) -> Blob:
@@ -129,11 +133,11 @@ class RequestHandler:
     def _accept(self, inbox: Inbox, sender: Address, upload: Upload) -> list[Receipt]:
         """Past the deadline it gives no receipt, as it can no longer keep that promise."""
         inbox.accept(upload, sender)
-        on_time = self.state.status.now <= inbox.invitation.upload_by
+        on_time = self.state.of(upload.round).status.now <= inbox.invitation.upload_by
         return [inbox.receipt(upload)] if on_time else []
 
     def _share_of_sum(self, inbox: Inbox, weights_hash: bytes) -> Blob:
-        opening, number = self.state.opening, inbox.invitation.round
+        opening = self.state.of(number := inbox.invitation.round).opening
         if opening is None or opening.round != number:
             raise Refusal(f"this edge has no open sum of round {number}")
         if opening.weights_hash != weights_hash:
@@ -141,15 +145,15 @@ class RequestHandler:
         return opening.shares[inbox.edge]
 
     def _inbox_for_client(self, caller: Address, upload: Upload) -> Inbox:
-        inbox = self.state.inbox_of(upload.round)
+        inbox = self.state.of(upload.round).inbox_of(upload.round)
         if inbox.seating.seat_of(caller) != upload.seat:
             raise Refusal("a client may submit only its own upload")
-        if self.state.status.now > inbox.invitation.upload_by:
+        if self.state.of(upload.round).status.now > inbox.invitation.upload_by:
             raise Refusal("the deadline for uploads has passed")
         return inbox
 
     def _inbox_for_edge(self, caller: Address, request: Request[Answer], number: int) -> Inbox:
-        inbox = self.state.inbox_of(number)
+        inbox = self.state.of(number).inbox_of(number)
         if inbox.seating.edge_of(caller) is None:
             raise Refusal(f"only edges may send {type(request).__name__}")
         return inbox

@@ -27,6 +27,9 @@ class Scheduler(Protocol):
     def must_stand_in(self, task: Hashable, wait: float) -> bool:
         """Whether a task that other edges should have done is still undone after `wait` seconds."""
 
+    def sibling(self) -> "Scheduler":
+        """Another scheduler for the same edge, whose tasks and exchanges are its own."""
+
 
 class SequentialScheduler:
     """For edges that take turns in one thread, as in a simulation. None can hold up or race
@@ -44,6 +47,9 @@ class SequentialScheduler:
     def must_stand_in(self, task: Hashable, wait: float) -> bool:
         self._turns = Counter({task: self._turns[task] + 1})
         return self._turns[task] >= TURNS
+
+    def sibling(self) -> "SequentialScheduler":
+        return SequentialScheduler()
 
 
 class ThreadedScheduler:
@@ -71,6 +77,11 @@ class ThreadedScheduler:
 
     def must_stand_in(self, task: Hashable, wait: float) -> bool:
         return self.may_begin(task, wait)
+
+    def sibling(self) -> "ThreadedScheduler":
+        other = ThreadedScheduler(self._clock)
+        other.wake = self.wake
+        return other
 
     def _run(self, work: Callable[[], bool]) -> None:
         try:

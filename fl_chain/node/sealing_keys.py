@@ -6,8 +6,8 @@ another's key, years later, to read them all.
 
 import threading
 
+from fl_chain.chain.aggregation import AggregationContract
 from fl_chain.chain.announced_keys import signed_keys
-from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.state import Phase, Status
 from fl_chain.node.storage import Store, delete_before
 from fl_chain.protocol.boxes import KEY_BYTES, SealingKey
@@ -22,7 +22,7 @@ class SealingKeys:
     """Makes, stores, announces and erases one edge's keys. Any thread may call it."""
 
     def __init__(
-        self, identity: Identity, contract: FederationContract, store: Store[Blob]
+        self, identity: Identity, contract: AggregationContract, store: Store[Blob]
     ) -> None:
         self._identity, self._contract, self._store = identity, contract, store
         self._lock = threading.Lock()
@@ -53,7 +53,8 @@ class SealingKeys:
             self._checked = status.block, status.now
             return False
         keys = [self.of_round(n).public for n in range(first, first + _ANNOUNCED_AT_ONCE)]
-        self._contract.registry.announce(edge, first, signed_keys(edge, seating, first, keys))
+        words = signed_keys(edge, seating, first, keys)
+        self._contract.announced_keys.contract.announce(edge, first, words)
         return True
 
     def erase_before(self, number: int) -> None:

@@ -14,6 +14,7 @@ Item = TypeVar("Item")
 Key = tuple[int, str]
 # These two folders are in a sealed simulation's secrets too.
 VIEWING, MEMORY = "viewing", "memory"
+TALLIES = "tallies"
 
 
 class Store(Protocol[Item]):
@@ -99,27 +100,49 @@ def uploads_on_disk(folder: Path) -> Store[Upload]:
 
 
 @dataclass(frozen=True)
-class Storage:
-    """An edge's stores. `uploads` hold their seeds only in boxes, and `models` and `bases` are
-    named by their hash. The rest belong to `Journal`, `SealingKeys`, `ViewingKeys` and `Memories`.
-    """
+class UploadStorage:
+    """The stores that an edge has for rounds, and again for tallies. `uploads` hold their seeds
+    only in boxes. The others belong to `Journal` and `SealingKeys`."""
 
     uploads: Store[Upload] = field(default_factory=MemoryStore)
-    models: Store[Blob] = field(default_factory=MemoryStore)
     journal: Store[Blob] = field(default_factory=MemoryStore)
     sealing_keys: Store[Blob] = field(default_factory=MemoryStore)
+
+
+@dataclass(frozen=True)
+class TallyStorage(UploadStorage):
+    """`totals` are the opened sums of the schema's questions, named by their hash."""
+
+    totals: Store[Blob] = field(default_factory=MemoryStore)
+
+
+@dataclass(frozen=True)
+class Storage(UploadStorage):
+    """An edge's stores. `models` and `bases` are named by their hash. `viewing_keys` and `memories`
+    belong to `ViewingKeys` and `Memories`."""
+
+    models: Store[Blob] = field(default_factory=MemoryStore)
     viewing_keys: Store[Blob] = field(default_factory=MemoryStore)
     memories: Store[Blob] = field(default_factory=MemoryStore)
     bases: Store[Blob] = field(default_factory=MemoryStore)
+    tallies: TallyStorage = field(default_factory=TallyStorage)
 
     @classmethod
     def on_disk(cls, folder: Path) -> "Storage":
+        totals = blobs_on_disk(folder / TALLIES)
         return cls(
-            uploads=uploads_on_disk(folder),
+            *_upload_stores(folder),
             models=blobs_on_disk(folder / "models"),
-            journal=blobs_on_disk(folder / "claims"),
-            sealing_keys=blobs_on_disk(folder / "sealing"),
             viewing_keys=blobs_on_disk(folder / VIEWING),
             memories=blobs_on_disk(folder / MEMORY),
             bases=blobs_on_disk(folder / "bases"),
+            tallies=TallyStorage(*_upload_stores(folder / TALLIES), totals),
         )
+
+
+def _upload_stores(folder: Path) -> tuple[Store[Upload], Store[Blob], Store[Blob]]:
+    return (
+        uploads_on_disk(folder),
+        blobs_on_disk(folder / "claims"),
+        blobs_on_disk(folder / "sealing"),
+    )

@@ -1,7 +1,7 @@
 """The requests that an edge answers, and the way that they reach it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, Self, TypeVar
 
 from fl_chain.errors import Refusal
@@ -16,9 +16,9 @@ Answer = TypeVar("Answer")
 
 
 class Request(Generic[Answer]):
-    """A request to an edge, typed by its answer. Any member may send `GetModel` and `GetBase`, a
-    client `Submit`, and the owner `PutModel` and `PutBase`. A round's edges and auditors may send
-    `GetViewingKey`. The others are for edges."""
+    """A request to an edge, typed by its answer. Any member may send `GetModel`, `GetBase` and
+    `GetTotals`, a client `Submit`, and the owner `PutModel` and `PutBase`. A round's edges and
+    auditors may send `GetViewingKey`. The others are for edges. A `round` may be a tally's."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +119,13 @@ class GetShareOfSum(Request[Blob]):
     weights_hash: bytes
 
 
+@dataclass(frozen=True)
+class GetTotals(Request[Blob]):
+    """Asks for the opened sums of one of the schema's questions, by their hash."""
+
+    sum_hash: bytes
+
+
 class Transport(Protocol):
     """Carries one party's requests to the edges.
 
@@ -157,6 +164,28 @@ class MemoryTransport:
 
     def quickest_first(self, edges: Iterable[int]) -> list[int]:
         return list(edges)
+
+
+@dataclass(frozen=True)
+class TallyTransport:
+    """Carries a tally's requests. Edges know callers only under the `federation`'s address."""
+
+    transport: Transport
+    federation: Address
+
+    def among(self, seating: Seating) -> Transport:
+        return self.transport.among(replace(seating, contract=self.federation))
+
+    def send(self, edge: int, request: Request[Answer]) -> Answer:
+        return self.transport.send(edge, request)
+
+    def quickest_first(self, edges: Iterable[int]) -> list[int]:
+        return self.transport.quickest_first(edges)
+
+
+def fetch_totals(transport: Transport, edges: Iterable[int], sum_hash: bytes) -> bytes:
+    """The opened sums with this hash, from the first edge that has them."""
+    return bytes(_fetch(transport, edges, GetTotals(sum_hash), sum_hash, "sum")[:])
 
 
 def fetch_model(transport: Transport, edges: Iterable[int], model_hash: bytes) -> Model:

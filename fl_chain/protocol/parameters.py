@@ -13,6 +13,8 @@ MAX_ENROLLED = 10_000
 MAX_EDGES = 64
 MAX_SEEDS = 512
 MAX_SIZE = 2**32 - 1
+# Tallies are numbered from the next number on, so that none is also a round's.
+BEFORE_TALLIES = 2**31
 
 Address = NewType("Address", bytes)
 # The number that a client gets when it is enrolled, and keeps. People see ids.

@@ -55,13 +55,14 @@ def _share(held: HeldUpload, edge: int) -> Share:
     return Share(held.verified.upload.masked_vector, edge, held.seeds.vector_streams())
 
 
-def _projector(held: HeldUpload) -> proof.Projector:
+def projector_of(held: HeldUpload) -> proof.Projector:
+    """Takes the projections that an upload's proof is about."""
     manifest = held.verified.manifest
     stream = challenge(held.verified.context, manifest.vector_hash, manifest.commitments)
     return proof.Projector(stream, held.verified.dimension)
 
 
-def _validity(held: HeldUpload, edge: int, projector: proof.Projector) -> Words:
+def proof_validity(held: HeldUpload, edge: int, projector: proof.Projector) -> Words:
     """An edge's shares of the two values that are zero if the upload's proof holds."""
     verified = held.verified
     bits = np.zeros(proof.proof_words(verified.dimension), np.uint64)
@@ -81,7 +82,7 @@ def _products(
     It makes one pass, a chunk at a time, so that the shares are never all in memory.
     """
     shares = [_share(held, edge) for held in cohort]
-    projectors = [_projector(held) for held in cohort]
+    projectors = [projector_of(held) for held in cohort]
     count = len(cohort) + (last_step is not None)
     gram, buffer = Gram(count), np.empty(count * CHUNK, np.uint64)
     for span in chunks(cohort[0].verified.dimension):
@@ -93,5 +94,5 @@ def _products(
             share.add_next(row)
             projector.add(row)
         gram.add(rows)
-    validity = [_validity(held, edge, p) for held, p in zip(cohort, projectors, strict=True)]
+    validity = [proof_validity(h, edge, p) for h, p in zip(cohort, projectors, strict=True)]
     return gram.matrix(), np.stack(validity)

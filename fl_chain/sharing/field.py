@@ -104,6 +104,21 @@ def combine(factors: Sequence[int], vectors: Sequence[Words]) -> Words:
     return total
 
 
+def dot(a: Words, b: Words) -> int:
+    """Returns the inner product modulo p. Only the low 61 bits of each word count."""
+    if a.shape != b.shape:
+        raise ValueError(f"cannot multiply {a.shape} words by {b.shape}")
+    return int(_dot(a, b))
+
+
+@kernel
+def _dot(a: Words, b: Words) -> np.uint64:
+    total = np.uint64(0)
+    for i in range(a.size):
+        total = reduce(total + product(a[i], b[i]))
+    return total
+
+
 def embed(integers: NDArray[np.signedinteger[Any]]) -> Words:
     """Maps integers in (−p, p) to field elements."""
     return _embed(integers.astype(np.int64, copy=False).ravel()).reshape(integers.shape)

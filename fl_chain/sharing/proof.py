@@ -15,6 +15,7 @@ from fl_chain.sharing.field import (
     aligned_zeros,
     chunks,
     combine,
+    dot,
     fold,
     kernel,
     product,
@@ -130,14 +131,6 @@ def _residuals(shifted: Words, bits: Words) -> Words:
     return residuals
 
 
-@kernel
-def _dot(words: Words, coefficients: Words) -> np.uint64:
-    total = np.uint64(0)
-    for i in range(words.size):
-        total = reduce(total + product(words[i], coefficients[i]))
-    return total
-
-
 def validity(shifted: Words, bits: Words, coefficients: Stream) -> Words:
     """Computes an edge's shares of a proof's validity values, which have degree 2t, from its shares
     of the projections and the bits, which have degree t.
@@ -147,5 +140,5 @@ def validity(shifted: Words, bits: Words, coefficients: Stream) -> Words:
     if bits.size != shifted.size * BITS:
         raise ValueError(f"this proof has {shifted.size * BITS} words, not {bits.size}")
     residuals = _residuals(shifted, bits)
-    values = [_dot(residuals, coefficients.words(residuals.size)) for _ in range(VALIDITY_VALUES)]
+    values = [dot(residuals, coefficients.words(residuals.size)) for _ in range(VALIDITY_VALUES)]
     return np.array(values, np.uint64)

@@ -58,9 +58,11 @@ def about(aggregator: Aggregator, clients: Sequence[ClientId], context: Context)
 class PrivateAggregator:
     """Plays each round through the whole protocol, on a `LocalFederation`."""
 
-    def __init__(self, federation: LocalFederation, start: Trajectory) -> None:
+    def __init__(
+        self, federation: LocalFederation, start: Trajectory, best: Model | None = None
+    ) -> None:
         self._federation, self.trajectory = federation, start
-        federation.publish(start.model, start.previous)
+        federation.publish(start.model, best, start.previous)
         self._status = federation.contract.status()
 
     @property

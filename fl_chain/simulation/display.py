@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from fl_chain.config.functions import name_of
 from fl_chain.protocol.draw import chance_of_more
-from fl_chain.simulation.records import RoundRecord, Run
+from fl_chain.simulation.records import RoundRecord, Run, best_of
 from fl_chain.simulation.result import list_by
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.training.workload import Workload
@@ -68,6 +68,10 @@ class Display:
         )
         edges = f"{counts.edges} edges (t={counts.colluding}, e={counts.faulty})"
         self.print(f"{edges}, contract {contract}" if contract else "in plaintext, with no chain")
+        if settings.validation and not workload.flower:
+            self.print(
+                f"each site keeps {settings.validation:.0%} of its examples back to validate"
+            )
         if attackers:
             attack = name_of(settings.attack.name)
             risk = chance_of_more(settings.clients, len(attackers), counts.clients, counts.hostile)
@@ -103,10 +107,18 @@ class Display:
             parts.append(f"gas {record.gas:,}")
         parts.append(f"model {record.model_hash[:12]}")
         self.print("  ".join(parts) + list_by(record.reasons))
+        if self._settings.validation:
+            self.print(f"  validation: {record.validation or 'too few sites answered'}")
 
     def finish(self, run: Run) -> None:
         """Prints the final scores, and where the run is saved."""
         self.print("final " + ", ".join([*run.shown(), f"model {run.model_hash}"]))
+        if len(run.rounds) < self._settings.rounds:
+            stop = self._settings.stop
+            self.print(f"stopped early: {stop.patience} more models had no better {stop.score}")
+        if best := best_of(run.rounds):
+            tested = "".join(f", {score}" for score in best.shown())
+            self.print(f"best by validation: round {best.round}{tested}")
         if run.owners:
             verified = sum(owner["verified"] for owner in run.owners)
             advice = "" if verified == len(run.owners) else ": marks need more rounds"

@@ -1,7 +1,6 @@
 """A federation in one process: real shares and a real contract, on a development chain."""
 
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -25,7 +24,6 @@ from fl_chain.errors import InputError, Refusal, RoundFailed, UnusableUpdate
 from fl_chain.node.client import Client
 from fl_chain.node.consent import AnyTerms
 from fl_chain.node.edge import Edge
-from fl_chain.node.scheduler import TURNS
 from fl_chain.node.transport import MemoryTransport
 from fl_chain.protocol.draw import draw
 from fl_chain.protocol.identity import Identity
@@ -45,6 +43,8 @@ from fl_chain.protocol.verdict import Notes
 from fl_chain.simulation.arguments import as_sizes, as_vectors, private_rule
 from fl_chain.simulation.result import RoundResult, RoundTrace, summarise
 from fl_chain.simulation.sealed_secrets import SealedSecrets
+from fl_chain.simulation.turns import Turns
+from fl_chain.tallies.topics import Topics
 
 if TYPE_CHECKING:
     from web3 import Web3
@@ -97,6 +97,7 @@ class LocalFederation:
         restored: Restored | None = None,
         secrets: Path | None = None,
         server_step: ServerStep = PLAIN,
+        topics: Topics | None = None,
     ) -> None:
         self.thresholds = Thresholds.of(
             invited_of(clients, invited), edges, colluding_edges, faulty_edges, hostile_clients
@@ -111,7 +112,7 @@ class LocalFederation:
         self._secrets = SealedSecrets(secrets) if self._sealed and secrets else None
         # The last round whose notes have been read from the chain, and the memory after it.
         self._remembered = (0, Memory())
-        self._confirmations, self._consent = confirmations, AnyTerms(server_step)
+        self.confirmations, self._consent = confirmations, AnyTerms(server_step, topics or Topics())
         self.sizes = as_sizes(sizes, clients)
         self._artifacts = Path(artifacts)
         self._rule = private_rule(rule, self._artifacts)
@@ -197,14 +198,14 @@ class LocalFederation:
         held = (edge.state.memories.find(commitment) for edge in self.edges)
         return next(filter(None, held), Memory()).notes_on(clients)
 
-    def publish(self, model: Model, previous: Model | None = None) -> None:
+    def publish(self, model: Model, *earlier: Model | None) -> None:
         """Has the owner commit the first model, if none is committed, and hands it to the edges.
-        Those of a resumed run also get the `previous` one."""
+        Those of a resumed run also get the `earlier` ones that they need."""
         if not any(self.contract.status().model_hash):
             self.contract.publish_model(self.owner, model)
         self._dimension = model.dimension
         for edge in self.edges:
-            for held in filter(None, (previous, model)):
+            for held in filter(None, (*earlier, model)):
                 edge.state.store_model(held)
 
     def submit(self, updates: Mapping[ClientId, NDArray[Any] | UnusableUpdate]) -> None:
@@ -233,18 +234,10 @@ class LocalFederation:
     def step(self) -> Phase:
         """Lets the edges work until the round's phase changes, and returns the new one."""
         status = self.contract.status()
-        phase = status.phase
-        if not phase.running:
-            return phase
-        with self._timed(phase.name.lower()):
-            while status.phase == phase:
-                if not self._let_an_edge_act():
-                    self._wait(status)
-                status = self.contract.status()
-            if not status.phase.running:
-                while self._let_an_edge_act():  # to name liars, and to fetch the new model
-                    pass
-        return status.phase
+        if not status.phase.running:
+            return status.phase
+        with self._timed(status.phase.name.lower()):
+            return self._turns.play_phase(status).phase
 
     def finish(self) -> RoundResult:
         """Plays the round to its end. Raises `RoundFailed` if it commits no model."""
@@ -284,6 +277,8 @@ class LocalFederation:
             artifacts=self._artifacts,
             viewing_seconds=_FOR_GOOD if self._sealed else None,
         )
+        if self._consent.topics():
+            contract.deploy_tallies(owner)
         self._join(Parties(owner, edges, clients), contract)
 
     def _join(self, parties: Parties, contract: FederationContract) -> None:
@@ -292,7 +287,7 @@ class LocalFederation:
         for payer in edges:
             development.fund(self.node, payer.address)
         self.edges: list[Edge] = [
-            Edge(key, contract, self._link(key), None, self._confirmations, consent=self._consent)
+            Edge(key, contract, self._link(key), None, self.confirmations, consent=self._consent)
             for key in edges
         ]
         if contract.kind.sealed:
@@ -302,38 +297,12 @@ class LocalFederation:
             if self._secrets:
                 self._secrets.restore(edge.state)
         self.clients = [Client(key, self.contract, self._link(key)) for key in clients]
-        self._turns = deque(range(len(edges)))
+        self._turns = Turns(contract, lambda: self.edges, self.confirmations)
         self._dimension, self._remembered = 0, (0, Memory())
         self._trace = RoundTrace(len(self.node.sent))
 
     def _link(self, party: Identity) -> MemoryTransport:
         return MemoryTransport(party.address, lambda edge: self.edges[edge].handler)
-
-    def _let_an_edge_act(self) -> bool:
-        """Lets one edge take a step, and says whether any could.
-
-        Edges take turns, so that each does its part, as when they run side by side. One that stands
-        by acts only after passing its turns.
-        """
-        for _ in range(TURNS * len(self.edges)):
-            self._turns.rotate(-1)
-            if self.edges[self._turns[-1]].step():
-                return True
-        return False
-
-    def _wait(self, status: Status) -> None:
-        """Unblocks idle edges: mines the confirmations, or else skips to the next deadline."""
-        if self._confirmations:
-            development.mine(self.node, self._confirmations)
-            if self._let_an_edge_act():
-                return None
-        for deadline in status.deadlines:
-            if status.now <= deadline:
-                return development.skip_time(self.node, deadline - status.now + 1)
-        raise RoundFailed(
-            f"round {status.round} is stuck while {status.phase.name.lower()}: "
-            f"more than faulty_edges={self.thresholds.faulty} edges are dead or lying"
-        )
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -43,6 +43,12 @@ class ServerKeywords(TypedDict, total=False):
     forget_step: int | None
 
 
+class StopKeywords(TypedDict, total=False):
+    patience: int | None
+    metric: str | None
+    goal: Literal["min", "max"] | None
+
+
 class FlowerKeywords(TypedDict, total=False):
     client: str | Path | Callable[..., Any] | None
     config: Mapping[str, bool | int | float | str]
@@ -95,6 +101,9 @@ class Keywords(TypedDict, total=False):
     rounds: int
     seed: int
     task: Literal["auto", "classification", "regression"]
+    validation: float | None
+    tallies: str | Sequence[str] | None
+    stop: StopKeywords
     train: TrainKeywords | Callable[..., Any]
     server: ServerKeywords
     flower: FlowerKeywords

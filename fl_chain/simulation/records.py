@@ -1,6 +1,6 @@
 """The records that a training run returns: one for each round, and one for the whole run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from fl_chain.prediction.predictor import Predictor, model_name, predict_in_memo
 from fl_chain.protocol.parameters import ClientId
 from fl_chain.scores import Scores
 from fl_chain.simulation.result import RoundResult
+from fl_chain.tallies.validation import Validation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class RoundRecord(Scores):
     trigger_accuracy: float | None = None
     leakage: float | None = None
     epsilon: float | None = None
+    validation: Validation | None = None
     invited: list[ClientId] = field(repr=False)
     flagged: list[ClientId]
     capped: list[ClientId] = field(default_factory=list)
@@ -41,7 +43,14 @@ class RoundRecord(Scores):
     @classmethod
     def load(cls, entry: Mapping[str, Any]) -> "RoundRecord":
         """Reads a record from its entry in summary.json."""
-        return cls(**{**entry, "reasons": {int(c): why for c, why in entry["reasons"].items()}})
+        reasons = {int(client): why for client, why in entry["reasons"].items()}
+        validation = Validation.load(entry["validation"]) if entry.get("validation") else None
+        return cls(**{**entry, "reasons": reasons, "validation": validation})
+
+    @property
+    def threshold(self) -> float | None:
+        """The threshold that validation chose for this round's model, if any."""
+        return self.validation.threshold if self.validation else None
 
     @classmethod
     def of(cls, result: RoundResult) -> "RoundRecord":
@@ -61,6 +70,11 @@ class RoundRecord(Scores):
             seconds=result.seconds,
             model_hash=result.model_hash,
         )
+
+
+def best_of(records: Sequence[RoundRecord]) -> RoundRecord | None:
+    """The round of the model that validation chose."""
+    return next((r for r in reversed(records) if r.validation and r.validation.is_best), None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,8 +18,12 @@ from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.identity import Identity
 from fl_chain.protocol.memory import Memory
 from fl_chain.protocol.model import Model
+from fl_chain.protocol.parameters import ClientId
 from fl_chain.runs import (
+    BEST,
+    BEST_TRAINED,
     MODEL,
+    SCHEMA,
     SECRETS,
     SUMMARY,
     SUMMARY_FORMAT,
@@ -30,20 +34,21 @@ from fl_chain.runs import (
 from fl_chain.scores import Scores
 from fl_chain.simulation.aggregators import Aggregator, PlaintextAggregator
 from fl_chain.simulation.federation import LocalFederation, Parties
-from fl_chain.simulation.records import RoundRecord
+from fl_chain.simulation.records import RoundRecord, best_of
 from fl_chain.simulation.settings import SimulationSettings
 
 _KEYS, _KEYS_FORMAT = f"{SECRETS}/keys.json", 1
-_SCHEMA, _LOCK, _PREVIOUS = "schema.json", ".lock", "previous.safetensors"
+_LOCK, _PREVIOUS = ".lock", "previous.safetensors"
 # None of these changes what a round computes.
-_FREE_TO_CHANGE = {"rounds", "train.device", "ray", "track"}
+_FREE_TO_CHANGE = {"rounds", "train.device", "ray", "track", "stop.patience"}
 _SETTLING = ("task", "train.loss", "train.outputs", "train.class_axis", "train.ignore_index")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """A run as of its last committed round. `transactions` counts those on its chain, and
-    `previous` is the model before, which version 1 did not keep. `memory` is a plaintext rule's.
+    `previous` is the model before, which version 1 did not keep. `memory` is a plaintext rule's,
+    and `panel` a plaintext run's.
     """
 
     model: Model
@@ -51,6 +56,8 @@ class Checkpoint:
     records: list[RoundRecord]
     transactions: int
     memory: Memory
+    best: Model | None
+    panel: list[ClientId]
 
 
 def check_usable(path: Path, resume: bool) -> None:
@@ -61,7 +68,7 @@ def check_usable(path: Path, resume: bool) -> None:
     if SUMMARY in names:
         raise InputError(f"{path} already exists and holds a run: resume it, or choose another")
     # A run that was killed before its first summary leaves these, and its lock.
-    early = {archive.FILE_NAME, SECRETS, _SCHEMA}
+    early = {archive.FILE_NAME, SECRETS, SCHEMA}
     early |= {draft_of(path / name).name for name in (*early, MODEL, TRAINED, SUMMARY)}
     if path.is_file() or names - (early if resume and (path / _LOCK).exists() else set()):
         raise InputError(f"{path} already exists and is not an empty folder: choose another")
@@ -78,7 +85,7 @@ class RunFolder:
         self.path, self._resume, self._about = path, resume, dict(about)
         self._archive: archive.Archive | None = None
         self._transactions = 0
-        self._saved: Model | None = None
+        self._saved: dict[str, Model] = {}
 
     def __enter__(self) -> Self:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -107,12 +114,18 @@ class RunFolder:
         model = self._model(committed_path(self.path).name, summary["model_hash"], "last")
         if previous_hash := summary.get("previous_hash"):
             previous = self._model(_PREVIOUS, previous_hash, "before its last")
+        best = None
+        if chosen := summary.get("best"):
+            name = BEST_TRAINED if model.is_partial else BEST
+            best = self._model(name, chosen["model_hash"], "as its best")
         stored = summary.get("memory")
         memory = codec.loads(Memory, stored.encode()) if stored else Memory()
         if summary["transactions"]:
             archive.cut_chain(self.path, summary["transactions"])
         self._transactions = summary["transactions"]
-        return Checkpoint(model, previous, records, self._transactions, memory)
+        return Checkpoint(
+            model, previous, records, self._transactions, memory, best, summary.get("panel") or []
+        )
 
     def parties(self) -> Parties:
         """Loads the keys of an earlier run's parties."""
@@ -129,7 +142,7 @@ class RunFolder:
     def start(self, federation: LocalFederation | None, schema: Schema | None) -> None:
         """Stores what no round changes: the schema and the parties' keys."""
         if schema:
-            write_durably(self.path / _SCHEMA, schema.dumps().encode())
+            write_durably(self.path / SCHEMA, schema.dumps().encode())
         self._about["contract"] = federation and federation.address
         if federation:
             parties = federation.parties
@@ -146,15 +159,26 @@ class RunFolder:
         """Stores the chain's new transactions, and returns the count of all that are stored."""
         return self._archive.update() if self._archive else 0
 
-    def save(self, aggregator: Aggregator, records: Sequence[RoundRecord]) -> None:
-        """Stores the chain, the last two models and the summary, so that the run can resume from
-        here."""
+    def save(
+        self,
+        aggregator: Aggregator,
+        records: Sequence[RoundRecord],
+        best: Model | None,
+        panel: Sequence[ClientId],
+    ) -> None:
+        """Stores the chain, the last two models, the best and the summary, so that the run can
+        resume from here."""
+        chosen = best_of(records)
         model, previous = aggregator.trajectory.model, aggregator.trajectory.previous
         document = {
             "format": SUMMARY_FORMAT,
             **(records[-1] if records else Scores()).score_fields(),
             "model_hash": model.hash.hex(),
             "previous_hash": previous and previous.hash.hex(),
+            "threshold": records[-1].threshold if records else None,
+            "best": chosen
+            and {name: getattr(chosen, name) for name in ("round", "model_hash", "threshold")},
+            "panel": list(panel) or None,
             "memory": codec.dumps(aggregator.memory).decode()
             if isinstance(aggregator, PlaintextAggregator)
             else None,
@@ -164,20 +188,23 @@ class RunFolder:
         }
         models = {TRAINED if model.is_partial else MODEL: model}
         models |= {_PREVIOUS: previous} if previous else {}
-        self._saved = None
-        if model.is_partial:
-            (self.path / MODEL).unlink(missing_ok=True)  # or it would pass for this round's
+        if best and best is not self._saved.get(BEST):
+            models[BEST_TRAINED if best.is_partial else BEST] = best
+        self._saved = {}
+        for name in (MODEL, BEST) * model.is_partial:
+            (self.path / name).unlink(missing_ok=True)  # or it would pass for this round's
         for name, stored in models.items():
             write_draft(self.path / name, stored.data)
         write_durably(self.path / SUMMARY, (json.dumps(document, indent=2) + "\n").encode())
         for name in models:
             publish_draft(self.path / name)
-        self._saved = model
+        self._saved = {MODEL: model} | ({BEST: best} if best else {})
 
     def save_whole(self, join: Callable[[Model], WholeModel]) -> None:
-        """Stores the last saved model with its frozen base, which is too large for every round."""
-        if self._saved and self._saved.is_partial:
-            write_durably(self.path / MODEL, *join(self._saved).file())
+        """Stores the saved models with their frozen base, which is too large for every round."""
+        for name, model in self._saved.items():
+            if model.is_partial:
+                write_durably(self.path / name, *join(model).file())
 
     def _model(self, name: str, model_hash: str, when: str) -> Model:
         """Loads the model that the summary names from its file, or from that file's draft."""
@@ -214,8 +241,8 @@ class RunFolder:
             if old.get(key) != new.get(key):
                 raise InputError(
                     f"the run in {self.path} has {key}={old.get(key)}, not {new.get(key)}: a "
-                    "resumed run may change only rounds, train.horizon, train.device, ray, track "
-                    "and the size of a privacy.epsilon"
+                    "resumed run may change only rounds, train.horizon, train.device, ray, track, "
+                    "stop.patience and the size of a privacy.epsilon"
                 )
         for part, digest in self._about["fingerprints"].items():
             if summary["fingerprints"].get(part, digest) != digest:

@@ -52,8 +52,10 @@ class SimulationSettings(Settings):
 
     def continuing(self, stored: Mapping[str, Any]) -> Self:
         """These settings for a run that has `stored` its own. Where they say nothing, it keeps the
-        momentum, the sizes and the f that it had; version 1 had other defaults."""
+        momentum, the sizes, the f and the validation that it had; version 1 had other defaults."""
         kept: dict[str, Any] = {"server": self.server.continuing(stored.get("server.momentum", 0))}
+        if self.validation is None:
+            kept["validation"] = stored.get("validation", 0)
         if self.sizes is None:
             kept["sizes"] = _sizes(stored.get("sizes", "equal"))
         if self.hostile_clients is None and (self.invited or self.clients) == 5:

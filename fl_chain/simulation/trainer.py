@@ -151,13 +151,13 @@ class Trainer:
 
         return Context(hostile, rng, validate)
 
-    def test(self, model: Model, number: int) -> dict[str, Any]:
+    def test(self, model: Model, number: int, threshold: float | None = None) -> dict[str, Any]:
         """Scores a model for its round's record. `backdoor` is the fraction of other classes' test
         inputs that the trigger turns to its class."""
         learner, test = self._workload.learner, self._workload.test
         plants_backdoor = name_of(self._settings.attack.name).endswith("backdoor")
         with seeded(self._settings.seed):
-            scores = asdict(self._workload.scores(model, number))
+            scores = asdict(self._workload.scores(model, number, threshold))
             if learner and test is not None and plants_backdoor:
                 batches = map(plain, read_all(test))
                 others = ((x[y != BACKDOOR_CLASS], y[y != BACKDOOR_CLASS]) for x, y in batches)

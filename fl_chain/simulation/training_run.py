@@ -29,16 +29,18 @@ from fl_chain.simulation.arguments import private_rule
 from fl_chain.simulation.display import Display
 from fl_chain.simulation.federation import LocalFederation, Restored
 from fl_chain.simulation.keywords import Keywords
-from fl_chain.simulation.records import RoundRecord, Run
+from fl_chain.simulation.records import RoundRecord, Run, best_of
 from fl_chain.simulation.run_folder import RunFolder, check_usable
 from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.simulation.tallies import LocalTallies, PlaintextTallies
 from fl_chain.simulation.tracking import check_installed, tracking
 from fl_chain.simulation.trainer import Trainer
+from fl_chain.simulation.validation import Validating, check_validation, is_out_of_patience
 from fl_chain.simulation.watermarks import enrol_owners
 from fl_chain.simulation.workers import Train, workers
 from fl_chain.training.datasets import Datasets
 from fl_chain.training.flower_clients import load_flower_clients
-from fl_chain.training.workload import Workload, build_workload, load_workload
+from fl_chain.training.workload import Workload, build_workload, load_workload, stored_schema
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def simulate(
         raise InputError(f"make_model must be a function or a module, not {make_model!r}")
     options = Options(None if out is None else Path(out), progress, rpc, Path(artifacts), resume)
     options = replace(options, on_round=on_round)
-    defence = check(parsed, options)
+    defence, parsed = check(parsed, options), _keeping_validation(parsed, options)
     return _run(
         parsed, defence, build_workload(parsed, make_model, datasets), options, ("model", "data.")
     )
@@ -98,7 +100,9 @@ def simulate(
 
 def simulate_from(settings: SimulationSettings, options: Options) -> Run:
     """Plays a run whose model and data the settings name, as `fl-chain simulate` does."""
-    defence, workload = check(settings, options), load_workload(settings)
+    defence, settings = check(settings, options), _keeping_validation(settings, options)
+    is_resumed = options.out and options.resume and read_summary(options.out)
+    workload = load_workload(settings, schema=stored_schema(options.out) if is_resumed else None)
     return _run(settings.with_clients(len(workload.sites)), defence, workload, options)
 
 
@@ -119,12 +123,21 @@ def check(settings: SimulationSettings, options: Options) -> Defence:
     if options.on_round is not None and not takes(options.on_round, None):
         raise InputError("on_round must be a function of one argument, the round's record")
     check_installed(settings.track)
+    settings.with_validation(by_default=False)
     find_attack(settings.attack.name)
     if not settings.private:
         return find_defence(settings.rule)
     private_rule(settings.rule, options.artifacts)
     # A user's own contract has no twin here.
     return DEFENCES.get(name_of(settings.rule), DEFENCES[DEFAULT_RULE])
+
+
+def _keeping_validation(settings: SimulationSettings, options: Options) -> SimulationSettings:
+    """A resumed run keeps back the rows that it did, which must be known before any is loaded."""
+    if options.out and options.resume and (stored := stored_settings(options.out)):
+        fraction = settings.continuing(stored).validation
+        return settings.model_copy(update={"validation": fraction})
+    return settings
 
 
 def _run(
@@ -140,6 +153,8 @@ def _run(
         settings = settings.continuing(stored)
     if workload.flower and workload.flower.rounds and "rounds" not in settings.model_fields_set:
         settings = settings.model_copy(update={"rounds": workload.flower.rounds})
+    settings = settings.model_copy(update={"validation": workload.validation})
+    check_validation(settings, workload.validators, workload.first)
     trainer = Trainer(settings, defence, workload)
     with ExitStack() as stack:
         folder = checkpoint = None
@@ -156,22 +171,26 @@ def _run(
             workload.flower.keep_state(options.out / SECRETS, len(records))
 
         sizes = settings.sizes_given(trainer.pool.examples)
+        best, panel = (checkpoint.best, checkpoint.panel) if checkpoint else (None, [])
+        plain = PlaintextTallies(settings.thresholds, settings.topics, panel)
         aggregator: Aggregator
         if settings.private:
             federation = _federation(
                 settings, sizes, options, folder if checkpoint else None, stack
             )
-            aggregator = PrivateAggregator(federation, start)
+            aggregator = PrivateAggregator(federation, start, best)
         else:
             federation = None
             memory = checkpoint.memory if checkpoint else Memory()
             aggregator = PlaintextAggregator(defence, start, settings, sizes, memory)
+        tallies = LocalTallies(federation) if federation and settings.validation else plain
+        validating = Validating(workload.validators, tallies.scores, trainer.attackers, best)
         marks = enrol_owners(trainer.owners, workload, settings, federation, options.out)
         trainer.protect(marks, options.out and options.out / SECRETS, records)
         trainer.pool.bound = bytes.fromhex(records[0].model_hash) if records else None
         if folder:
             folder.start(federation, workload.schema)
-            folder.save(aggregator, records)
+            folder.save(aggregator, records, validating.best, plain.panel)
             stack.callback(folder.save_whole, workload.whole)
         display = stack.enter_context(Display(settings, options.progress))
         display.start(federation.address if federation else None, workload, trainer.attackers)
@@ -183,7 +202,8 @@ def _run(
 
         train = stack.enter_context(workers(trainer.pool))
         for commits in range(len(records), settings.rounds):
-            tested = options.test_every_round or commits + 1 == settings.rounds
+            if is_out_of_patience(records, settings.stop.patience):
+                break
             try:
                 model, record = _round(aggregator, trainer, train, commits, display)
             except RoundFailed:
@@ -191,26 +211,38 @@ def _run(
                     folder.save_chain()  # the round's transactions say why it failed
                 raise
             trainer.pool.bound = trainer.pool.bound or model.hash
-            records.append(
-                replace(record, **trainer.test(model, commits + 1)) if tested else record
-            )
+            if settings.validation:
+                record = validating.score(model, record, records)
+            # Where the run may stop early, any model may be the last.
+            if options.test_every_round or settings.stop.is_set or commits + 1 == settings.rounds:
+                record = replace(record, **trainer.test(model, commits + 1, record.threshold))
+            records.append(record)
             if folder:
-                folder.save(aggregator, records)
+                folder.save(aggregator, records, validating.best, plain.panel)
             display.round(records[-1])
             track()
             if options.on_round is not None:
                 options.on_round(records[-1])
+    chosen, best = best_of(records), validating.best
+    # A learner loads every model into its one module.
+    best_model = workload.result(best) if best and best.hash != model.hash else None
+    best_model = copied(best_model) if isinstance(best_model, nn.Module) else best_model
+    owners, last = trainer.findings(model), workload.result(model)
     run = Run(
         **records[-1].score_fields(),
         model_hash=model.hash.hex(),
         attackers=trainer.attackers,
-        owners=trainer.findings(model),
+        owners=owners,
         clients=settings.clients,
         folder=options.out,
-        model=workload.result(model),
+        model=last,
         schema=workload.schema,
         rounds=records,
         _meaning=Meaning.of(workload.reading, settings),
+        threshold=records[-1].threshold,
+        best_model=best and (last if best_model is None else best_model),
+        best_round=chosen.round if chosen else None,
+        best_threshold=chosen.threshold if chosen else None,
     )
     display.finish(run)
     return run
@@ -278,5 +310,6 @@ def _federation(
         restored=restored,
         secrets=options.out and options.out / SECRETS,
         server_step=settings.server.step,
+        topics=settings.topics,
     )
     return stack.enter_context(federation)

@@ -15,7 +15,7 @@ from fl_chain.config.functions import is_reference, load_function, name_of
 from fl_chain.config.settings import Settings
 from fl_chain.config.validation import Function
 from fl_chain.errors import InputError
-from fl_chain.learning.data.idx import mnist_folder
+from fl_chain.learning.data.idx import is_idx_folder, mnist_folder
 from fl_chain.learning.data.images import note_unused, visible
 from fl_chain.learning.data.inference import SchemaOptions, infer_schema
 from fl_chain.learning.data.options import ReadOptions
@@ -25,6 +25,7 @@ from fl_chain.learning.data.sparse import SparseRows
 from fl_chain.learning.data.splits import SPLITS, Indices
 from fl_chain.learning.data.texts import GAPS, key_of
 from fl_chain.learning.examples import DatasetExamples, all_targets, is_dataset
+from fl_chain.training.statistics import far_columns
 
 Data = Dataset[Any]
 
@@ -39,13 +40,14 @@ class Datasets:
     """A federation's data: a dataset or a Flower client for each client, and the test set.
 
     `schema` describes data that came from files, and `notes` say what was left out of those, and
-    why.
+    why. Sites validate by default on a user's `own_files`, which MNIST and its like are not.
     """
 
     clients: list[Any] = field(repr=False)
     test: Data | None = field(repr=False)
     schema: Schema | None = field(default=None, repr=False)
     notes: list[str] = field(default_factory=list)
+    own_files: bool = field(default=False, repr=False)
 
 
 def load_data(
@@ -72,9 +74,7 @@ def datasets_of(settings: Settings, scale_arrays: bool, schema: Schema | None = 
         schema = Schema.load(data.schema_file) if data.schema_file else schema
         loaded = _from_files(settings, schema, data.holdout, scale_arrays)
     if len(loaded.clients) == 1:
-        return Datasets(
-            _split(loaded.clients[0], settings), loaded.test, loaded.schema, loaded.notes
-        )
+        return replace(loaded, clients=_split(loaded.clients[0], settings))
     if settings.data.split != "iid":
         raise InputError("data.split needs one source to split, but each client has its own")
     return loaded
@@ -95,6 +95,30 @@ def own_datasets(settings: Settings, schema: Schema | None) -> Datasets:
     holdout = data.holdout if "holdout" in data.model_fields_set else 0
     parts = _from_files(settings, schema, holdout, scale_arrays=False)
     return replace(parts, clients=[joined(parts.clients)])
+
+
+def own_sources(settings: Settings, schema: Schema | None, notes: list[str]) -> list[Source]:
+    """Reads one site's own files as they are."""
+    if _names_a_function(settings.data.source):
+        raise InputError("a schema is made from files, and a function gives a dataset of its own")
+    return [train for train, _ in _read_sources(settings.data.source, settings, schema, notes)]
+
+
+def inferred_schema(settings: Settings, notes: list[str]) -> Schema:
+    """The schema that one site's own files suggest."""
+    return infer_schema(own_sources(settings, None, notes), [], _options(settings, False), notes)
+
+
+def _options(settings: Settings, scale_arrays: bool) -> SchemaOptions:
+    data = settings.data
+    return SchemaOptions(
+        label=data.label,
+        task=settings.known_task,
+        ignore=data.ignore,
+        categorical=data.categorical,
+        image_size=data.image_size,
+        scale_arrays=scale_arrays,
+    )
 
 
 def _names_a_function(sources: Sequence[Function]) -> bool:
@@ -150,18 +174,13 @@ def _from_files(
             held = rng.permutation(len(source)) < int(holdout * len(source))
             trains[place] = source[np.flatnonzero(~held)]
             tests.append(source[np.flatnonzero(held)])
-    if schema is None:
-        options = SchemaOptions(
-            label=data.label,
-            task=settings.known_task,
-            ignore=data.ignore,
-            categorical=data.categorical,
-            image_size=data.image_size,
-            scale_arrays=scale_arrays,
-        )
-        schema = infer_schema(trains, tests, options, notes)
+    is_declared = schema is not None
+    schema = schema or infer_schema(trains, tests, _options(settings, scale_arrays), notes)
     clients = [schema.dataset(source, notes) for source in trains]
-    return Datasets(clients, joined([schema.dataset(s, notes) for s in tests if s]), schema, notes)
+    notes += far_columns(trains, schema, is_declared)
+    test = joined([schema.dataset(source, notes) for source in tests if source])
+    is_benchmark = Path(trains[0].name).is_dir() and is_idx_folder(Path(trains[0].name))
+    return Datasets(clients, test, schema, notes, own_files=not is_benchmark)
 
 
 def _expand(name: str, notes: list[str]) -> list[Path]:

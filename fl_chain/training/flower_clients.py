@@ -23,7 +23,7 @@ from fl_chain.learning.flower.site import Config, FlowerSite, Node, require_flwr
 from fl_chain.learning.randomness import agreed, seeded
 from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import ClientId
-from fl_chain.scores import Scores, own_scores
+from fl_chain.scores import Evaluation, Scores, own_scores
 
 if TYPE_CHECKING:
     from fl_chain.learning.flower.server import Server
@@ -141,6 +141,13 @@ class FlowerClients:
             logger.warning("model %d: evaluate failed for %s: %s", number, who, cause)
         failed = {"evaluate_failures": len(failures)} if failures else {}
         return own_scores(figures | failed, "Flower's evaluate")
+
+    def evaluation(self, index: int, model: Model, number: int) -> Evaluation:
+        """One client's own figures for a model, by its `evaluate`."""
+        if (found := self.sites[index].test(model, number)) is None or found.examples <= 0:
+            raise InputError("its Flower client evaluates nothing")
+        scores = own_scores(numbers_in(found.metrics), "Flower's evaluate")
+        return Evaluation(scores, found.examples)
 
     def result(self, model: Model) -> Any:
         """The model as Flower passes it: arrays by their names, or a list if they have none."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,9 +36,11 @@ from fl_chain.learning.sites import DatasetSite, Site, WholeModelSite
 from fl_chain.protocol.base import WholeModel
 from fl_chain.protocol.model import Layout, Model
 from fl_chain.protocol.parameters import ClientId
+from fl_chain.runs import SCHEMA
 from fl_chain.scores import Scores
 from fl_chain.training.datasets import Datasets, datasets_of
 from fl_chain.training.flower_clients import FlowerClients, load_flower_clients
+from fl_chain.training.validation import Validator, held_back
 
 MakeModel = Callable[..., nn.Module]
 
@@ -64,6 +67,9 @@ class Workload:
     flower: FlowerClients | None = None
     warnings: list[str] = field(default_factory=list)
     starts_from_data: bool = False
+    # The fraction of its examples that each site keeps back. One without any has no validator.
+    validation: float = 0
+    validators: list[Validator | None] = field(default_factory=list)
 
     @property
     def plain_first(self) -> Model:
@@ -140,6 +146,11 @@ def recipe_of(settings: Settings) -> Recipe:
     return recipe
 
 
+def stored_schema(folder: Path | None) -> Schema | None:
+    """A run's schema, if it has one. Its files may give this release another than they gave it."""
+    return Schema.load(folder / SCHEMA) if folder and (folder / SCHEMA).is_file() else None
+
+
 def load_workload(
     settings: Settings, only: ClientId | None = None, schema: Schema | None = None
 ) -> Workload:
@@ -152,7 +163,7 @@ def load_workload(
     datasets = datasets_of(settings, scale_arrays=settings.model in MODELS, schema=schema)
     if only is not None and only >= len(datasets.clients):
         raise InputError(f"data.source has no part for client {only}: give --data")
-    return build_workload(settings, make_model, datasets, only)
+    return build_workload(settings, make_model, datasets, only, only)
 
 
 def build_workload(
@@ -160,12 +171,15 @@ def build_workload(
     make_model: MakeModel | None,
     datasets: Datasets,
     only: ClientId | None = None,
+    own_id: ClientId | None = None,
 ) -> Workload:
     """Makes the first model, and a site for each of `datasets.clients`, or for `only` one. Each is
-    a dataset or a Flower client. The model is sized by all of them in either case."""
+    a dataset or a Flower client. The model is sized by all of them in either case. `own_id` is
+    that of a deployed client, which decides the rows that it keeps back."""
     recipe, schema = recipe_of(settings), datasets.schema
     make_module = make_model and sized(make_model, datasets, recipe.collate)
     given = datasets.clients if only is None else [datasets.clients[only]]
+    ids = range(len(given)) if own_id is None else [own_id]
     flower = FlowerClients.among(given, settings, recipe)
     flower_sites = flower.sites if flower else {}
     owners = [f"client {i if only is None else only}'s data" for i in range(len(given))]
@@ -174,6 +188,12 @@ def build_workload(
         for index in range(len(given))
         if index not in flower_sites
     }
+    if settings.validation is None:
+        settings = settings.with_validation(datasets.own_files)
+    fraction, held = (settings.validation or 0) * settings.answers("scores"), {}
+    for index in data if fraction else ():
+        kept, held[index] = held_back(data[index], fraction, schema, [settings.seed, ids[index]])
+        data[index] = DatasetExamples(kept, owners[index])
     test = None if datasets.test is None else DatasetExamples(datasets.test, "the test set")
     if test is not None and len(test) == 0:
         raise InputError("the test set is empty")
@@ -214,9 +234,9 @@ def build_workload(
             WholeModelSite(s, learner) if i in flower_sites else s for i, s in enumerate(sites)
         ]
     warnings = datasets.notes + first.warnings + (flower.warnings if flower else [])
-    if recipe.evaluate and test is None:
+    if recipe.evaluate and test is None and not fraction:
         warnings.append("train.evaluate is not called, as there is no test set")
-    return Workload(
+    workload = Workload(
         first.model,
         sites,
         learner,
@@ -227,7 +247,21 @@ def build_workload(
         flower,
         warnings,
         first.starts_from_data or has_own_lazy_layers,
+        fraction,
     )
+    validators = (_validator(workload, i, held.get(i), settings) for i in range(len(given)))
+    return replace(workload, validators=list(validators)) if fraction else workload
+
+
+def _validator(workload: Workload, index: int, held: Any, settings: Settings) -> Validator | None:
+    """Scores on the rows that a site has `held` back. A Flower client has its own `evaluate`."""
+    learner, flower = workload.learner, workload.flower
+    if flower and index in flower.sites:
+        return Validator(lambda m, n, _: flower.evaluation(index, workload.whole(m), n), settings)
+    if learner is None or len(held) == 0:
+        return None
+    examples = learner.examples(held, "the rows that it keeps back")
+    return Validator(lambda model, _, cut: learner.evaluate(model, examples, cut), settings)
 
 
 def model_maker(settings: Settings) -> MakeModel | None:

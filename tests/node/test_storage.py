@@ -67,7 +67,8 @@ def test_an_edges_files_keep_their_names_and_are_its_own_alone(tmp_path):
     folders = dict.fromkeys(["uploads", "models", "claims", "sealing", "viewing", "memory"], 0o700)
     files = dict.fromkeys(["uploads/3-0", "models/2-ab", "claims/3-weights"], 0o600)
     files |= dict.fromkeys(["sealing/3-key", "viewing/3-cd", "memory/3-ef", "bases/0-12"], 0o600)
-    assert modes == folders | {"bases": 0o700} | files
+    later = ["bases", "tallies", "tallies/uploads", "tallies/claims", "tallies/sealing"]
+    assert modes == folders | dict.fromkeys(later, 0o700) | files
 
 
 def test_an_upload_outlives_a_restart_with_its_seeds_only_in_boxes(tmp_path):

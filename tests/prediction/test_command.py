@@ -43,7 +43,7 @@ def rows_of(path):
 def test_a_table_gets_its_ids_classes_and_the_models_probabilities(trained, patients):
     rows, said = predict(trained, patients)
     assert list(rows[0]) == ["id", "prediction", "probability_ill", "probability_well"]
-    assert said == "predicting by the last model, with a threshold of 0.5\n"
+    assert said == "predicting by the best model, of round 8, with a threshold of 0.5\n"
     given, schema = rows_of(patients), fl_chain.Schema.load(trained)
     assert column(rows, "id") == column(given, "id")
     assert np.mean(np.equal(column(rows, "prediction"), column(given, "outcome"))) > 0.95

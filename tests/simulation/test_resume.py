@@ -12,6 +12,8 @@ from fl_chain import InputError
 from fl_chain.protocol.rules import RULES
 from fl_chain.protocol.spectral_notes import Common
 from fl_chain.simulation.run_folder import RunFolder
+from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.simulation.training_run import Options, simulate_from
 from tests.learning.toys import CLIENTS, train
 
 
@@ -140,3 +142,22 @@ def test_a_folder_is_never_taken_for_another_run(tmp_path):
     (tmp_path / "summary.json").unlink()
     with pytest.raises(InputError, match="not an empty folder"):
         run(tmp_path, resume=True)
+
+
+def test_a_run_keeps_a_schema_that_its_files_would_not_give_today(tmp_path):
+    """Version 1 took a column that numbers the rows for a feature."""
+    table, out = tmp_path / "table.csv", tmp_path / "run"
+    table.write_text("record_id,x,y\n" + "".join(f"{n},{n % 7},{n % 2}\n" for n in range(90)))
+    features = [{"name": "record_id", "scale": 50}, {"name": "x"}]
+    schema = {"label": "y", "classes": ["0", "1"], "features": features}
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    given = {"clients": 3, "private": False, "data.source": table, "data.label": "y"}
+    declared = SimulationSettings.of(given, {"rounds": 1, "data.schema": tmp_path / "schema.json"})
+    simulate_from(declared, Options(out, progress=False))
+    summary = json.loads((out / "summary.json").read_text())
+    summary["settings"]["data.schema"] = None
+    (out / "summary.json").write_text(json.dumps(summary))
+
+    settings = SimulationSettings.of(given, {"rounds": 2})
+    resumed = simulate_from(settings, Options(out, progress=False, resume=True))
+    assert (len(resumed.rounds), resumed.schema.columns) == (2, ["record_id", "x"])

@@ -45,7 +45,11 @@ def probed_workload(settings: SimulationSettings) -> Workload:
             "watermark.owners"
         )
     on_cpu = {"train": settings.train.model_copy(update={"device": "cpu"})}
-    workload = None if settings.flower.client else load_workload(settings.model_copy(update=on_cpu))
+    workload = (
+        None
+        if settings.flower.client
+        else load_workload(settings.without_validation().model_copy(update=on_cpu))
+    )
     if not workload or len(workload.datasets) < len(workload.sites):
         raise InputError("the probes need the sites' records, and Flower clients keep theirs")
     if workload.learner and not workload.learner.objective:

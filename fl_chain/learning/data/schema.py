@@ -100,12 +100,13 @@ class Schema(_Strict):
     """Says how examples become a model's inputs and targets. docs/data.md describes its file.
 
     Tables have `label` and `features`; arrays and images have a `shape`. Without `classes` the task
-    is a regression, and `target` scales its values.
+    is a regression, and `target` scales its values. `class_counts` are for people to read.
     """
 
     format: Literal[1] = 1
     label: str | None = None
     classes: Annotated[list[str], Field(min_length=2)] | None = None
+    class_counts: list[int] | None = None
     target: Scaling | None = None
     outputs: int = Field(default=1, ge=1)
     shape: tuple[int, ...] = ()
@@ -253,7 +254,8 @@ class Schema(_Strict):
                 f"{source.name} has inputs of shape {array.shape[1:]}, not {self.shape}"
             )
         if self.scaling:
-            columns = zip(self.scaling, array.reshape(len(array), -1).T, strict=True)
+            each = self.scaling * prod(self.shape) if len(self.scaling) == 1 else self.scaling
+            columns = zip(each, array.reshape(len(array), -1).T, strict=True)
             scaled = np.stack([s.apply(column) for s, column in columns], 1, dtype=np.float32)
             array = scaled.reshape(array.shape)
         return torch.from_numpy(array)
