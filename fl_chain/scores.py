@@ -55,12 +55,14 @@ class Scores:
         leading = [name for name in _RARE_FORMS if getattr(self, name) is not None]
         return {name: getattr(self, name) for name in (*leading, *_USUAL_FORMS, *_FORMS, "metrics")}
 
+    def figures(self) -> list[tuple[str, str, float | None]]:
+        """Each score's name, format and value, in the order in which they are shown."""
+        usual = [(*f.rpartition(" ")[::2], getattr(self, name)) for name, f in _FORMS.items()]
+        return usual + [(name, "{:.4g}", value) for name, value in self.metrics.items()]
+
     def shown(self) -> list[str]:
         """Formats each figure that is known, for display."""
-        known = [
-            f.format(v) for name, f in _FORMS.items() if (v := getattr(self, name)) is not None
-        ]
-        return known + [f"{name} {v:.4g}" for name, v in self.metrics.items() if v is not None]
+        return [f"{name} {form.format(v)}" for name, form, v in self.figures() if v is not None]
 
 
 @dataclass(frozen=True)

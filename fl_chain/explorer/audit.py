@@ -10,6 +10,7 @@ from eth_utils.address import to_checksum_address
 
 from fl_chain.deployment.federation_file import FederationFile
 from fl_chain.errors import FlChainError, InputError
+from fl_chain.explorer.aggregation import Aggregation
 from fl_chain.explorer.audit_report import Report
 from fl_chain.explorer.ballot_audit import BallotAudit
 from fl_chain.explorer.calls import Calls
@@ -19,6 +20,7 @@ from fl_chain.explorer.history import History, Round, Takeover
 from fl_chain.explorer.round_audit import RoundAudit
 from fl_chain.explorer.rule_check import RuleCheck, rule_check
 from fl_chain.explorer.succession_audit import SuccessionAudit
+from fl_chain.explorer.tally_audit import TallyAudit
 from fl_chain.explorer.verdict_audit import (
     memories,
     rejection_mismatches,
@@ -37,9 +39,9 @@ def audit(
     model: Path | None = None,
     file: FederationFile | None = None,
 ) -> Report:
-    """Checks the contracts' code and every round; a sealed verdict only if it was unsealed.
+    """Checks the contracts' code, every round and every tally; a sealed verdict only if unsealed.
 
-    With a run `folder`, its summary and its model must be the chain's too; with a `model` file,
+    With a run `folder`, its summary and its models must be the chain's too; with a `model` file,
     some round must have committed it; and with a federation's `file`, the contracts' code must have
     the hashes in it.
     """
@@ -52,10 +54,13 @@ def audit(
     _audit_models(report, history)
     _audit_rounds(report, history, memory)
     _audit_verdicts(report, history)
+    _audit_tallies(report, history)
     if folder is None:
         report.unchecked.append("the senders of transactions, and the blocks: the node's word")
     else:
-        report.unchecked.append("accuracy and timings; and a run folder's chain is its maker's own")
+        report.unchecked.append(
+            "test scores and timings; and a run folder's chain is its maker's own"
+        )
         report.signatures += len(history.ledger.transactions)
         report.mismatches += folder_mismatches(history, folder)
     if path := model or (folder and committed_path(folder)):
@@ -66,12 +71,12 @@ def audit(
 
 
 @contextmanager
-def _reading(report: Report, past: Round) -> Iterator[None]:
+def _reading(report: Report, past: Aggregation) -> Iterator[None]:
     """Reports an error in the block as a mismatch, since altered events can make any step fail."""
     try:
         yield
     except (ValueError, LookupError, ArithmeticError) as error:
-        report.mismatches.append(f"round {past.number}: its events do not fit together: {error!r}")
+        report.mismatches.append(f"{past.name}: its events do not fit together: {error!r}")
 
 
 def _audit_takeover(report: Report, history: History, takeover: Takeover) -> bytes | None:
@@ -109,28 +114,57 @@ def _audit_rounds(report: Report, history: History, memory: bytes | None) -> Non
     for past in history.periods:
         calls = Calls(past)
         with _reading(report, past):
-            _audit_round(report, calls, memory)
+            _audit_round(report, past, calls, memory)
         indirect, memory = indirect + calls.indirect, past.memory_after(memory)
     if indirect:
         report.unchecked.append(f"{indirect} events whose calls went through another contract")
 
 
-def _audit_round(report: Report, calls: Calls, memory: bytes | None) -> None:
-    past = calls.past
+def _audit_round(report: Report, past: Round, calls: Calls, memory: bytes | None) -> None:
     check, ballots = RoundAudit(past, calls), BallotAudit(past, calls, memory)
     verdict = ballots.mismatches() if past.seating.kind.sealed else rejection_mismatches(past)
     for mismatch in chain(check.mismatches(), verdict):
         report.mismatches.append(f"round {past.number}: {mismatch}")
     report.signatures += check.signatures
-    for deed, edges in (
-        ("posted wrong distance shares", check.liars),
-        ("voted for another verdict", ballots.dissenters),
-        ("voted for another model", check.dissenters),
-    ):
-        for edge in sorted(edges):
-            account = to_checksum_address(past.seating.edges[edge].account)
-            finding = {"round": past.number, "edge": edge, "account": account, "deed": deed}
-            report.findings.append(finding | {"named": edge in past.log.named})
+    _note_misdeed(report, past, "posted wrong distance shares", check.liars)
+    _note_misdeed(report, past, "voted for another verdict", ballots.dissenters)
+    _note_misdeed(report, past, "voted for another model", check.dissenters)
+
+
+def _note_misdeed(report: Report, past: Aggregation, deed: str, edges: set[int]) -> None:
+    for edge in sorted(edges):
+        account = to_checksum_address(past.seating.edges[edge].account)
+        where = {"round": None, past.noun: past.ordinal}
+        finding = {"edge": edge, "account": account, "deed": deed, "named": edge in past.log.named}
+        report.findings.append(where | finding)
+
+
+def _audit_tallies(report: Report, history: History) -> None:
+    if not history.tallies:
+        return
+    start, indirect = history.tallies_start, 0
+    before, first = (start.standing, start.number + 1) if start else (None, min(history.tallies))
+    for expected, past in enumerate(history.tallies.values(), first):
+        if past.number != expected:
+            report.mismatches.append(f"{past.name} does not follow the tally before it")
+        model = history.rounds[past.round].model_hash if past.round else history.first_model
+        check = TallyAudit(past, Calls(past), model=model, before=before)
+        with _reading(report, past):
+            report.mismatches += (f"{past.name}: {text}" for text in check.mismatches())
+            _note_misdeed(report, past, "posted wrong validity shares", check.liars)
+            _note_misdeed(report, past, "voted for another result", check.dissenters)
+            before = before and past.standing_after(before)
+        report.signatures += check.signatures
+        indirect += check.calls.indirect
+    report.tallies = len(history.tallies)
+    report.unchecked.append(
+        "that each tally's scores and choice of the best follow from its sum, which is never on "
+        "the chain either; and whether sites answered truly"
+    )
+    if start is None:
+        report.unchecked.append("the panel and the best model that the tallies took over")
+    if indirect:
+        report.unchecked.append(f"{indirect} tallies' events whose calls went through a contract")
 
 
 def _audit_verdicts(report: Report, history: History) -> None:

@@ -12,6 +12,9 @@ _ALWAYS_UNCHECKED = [
     "rests on e + 1 edges' votes",
     "the owner's first model, and whether clients trained honestly or edges colluded",
 ]
+_TALLIES_CHECKED = (
+    "checked each tally's subject, cohort, validity values, accepted answers, votes and report"
+)
 
 
 class Result(StrEnum):
@@ -38,6 +41,7 @@ class Report:
     rounds: int
     distances: Distances
     models: int = 0
+    tallies: int = 0
     signatures: int = 0
     verdicts: int = 0
     sealed_verdicts: int = 0
@@ -71,14 +75,18 @@ class Report:
         by_deed: dict[str, list[str]] = {}
         for found in self.findings:
             deed = f"edge {found['edge']} ({found['account']}) {found['deed']}"
-            by_deed.setdefault(deed, []).append(str(found["round"]))
+            noun = "tally" if "tally" in found else "round"
+            by_deed.setdefault(f"{deed} in {noun}", []).append(str(found[noun]))
         return [
             f"contract {self.contract}, rule {self.rule!r}, {self.distances} distances: "
-            f"{self.rounds} rounds, {self.models} models",
+            f"{self.rounds} rounds, {self.models} models"
+            + f", {self.tallies} tallies"
+            * bool(self.tallies),
             *self._succession(),
             self._checked(),
+            *[_TALLIES_CHECKED] * bool(self.tallies),
             *self._model(),
-            *(f"found: {deed} in round {', '.join(rounds)}" for deed, rounds in by_deed.items()),
+            *(f"found: {deed} {', '.join(numbers)}" for deed, numbers in by_deed.items()),
             *(f"not checked: {what}" for what in self.unchecked),
             *(f"MISMATCH: {mismatch}" for mismatch in self.mismatches),
             self._conclusion(),

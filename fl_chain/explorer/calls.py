@@ -1,11 +1,11 @@
-"""Traces a round's events to the transactions that made them."""
+"""Traces a round's or a tally's events to the transactions that made them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from fl_chain.chain.node import to_hex
-from fl_chain.explorer.history import Round
+from fl_chain.explorer.aggregation import Aggregation
 from fl_chain.explorer.ledger import Log
 
 
@@ -14,7 +14,7 @@ class Calls:
     """Finds the call behind each event. `indirect` counts the events that it could not trace, as
     their calldata went through another contract."""
 
-    past: Round
+    past: Aggregation
     indirect: int = 0
 
     def of(self, log: Log) -> dict[str, Any] | None:

@@ -1,37 +1,31 @@
-"""A ledger's events, sorted into rounds."""
+"""A ledger's events, sorted into rounds and tallies."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
+from fl_chain.chain.abi import Struct
 from fl_chain.chain.node import address_from
 from fl_chain.chain.outcomes import Outcomes
 from fl_chain.chain.round_log import RoundLog, UnsealedLog
+from fl_chain.chain.tallies import Standing
 from fl_chain.errors import InputError
-from fl_chain.explorer.ledger import Ledger, Log, Transaction
+from fl_chain.explorer.aggregation import Aggregation
+from fl_chain.explorer.ledger import Ledger, Log, TalliesStart
 from fl_chain.explorer.roster_replay import RosterReplay
+from fl_chain.explorer.tally import Tally
 from fl_chain.protocol.measurements import packed_size
 from fl_chain.protocol.memory import NO_MEMORY
-from fl_chain.protocol.parameters import SEALED, VERSION_1, Kind, Seating
-
-_BRIEF_EVENTS = (
-    *("RoundSealed", "ClientFlagged", "ClientRejected", "WeightsFixed", "FilteringWeakened"),
-    *("EdgeNamed", "RoundAborted", "ModelCommitted", "VerdictFixed", "WeightsCapped"),
-    "NotesWritten",
-)
+from fl_chain.protocol.parameters import PUBLIC, SEALED, VERSION_1, Kind
 
 
 @dataclass(eq=False)
-class Round:
-    """One round's events, with its seating and the hash of the model that it trained on.
+class Round(Aggregation):
+    """One round's events.
 
     A sealed round is `unsealed` where its viewing key was had. Where that was tried in vain, and
     the key should still exist, `withheld` says why.
     """
 
-    number: int
-    start_hash: bytes
-    seating: Seating
-    logs: list[Log] = field(default_factory=list)
     unsealed: UnsealedLog | None = None
     withheld: str | None = None
 
@@ -39,24 +33,11 @@ class Round:
         self.unsealed = log
         vars(self).pop("outcomes", None)
 
-    def find(self, *names: str) -> list[Log]:
-        return [log for log in self.logs if log.name in names]
-
-    @cached_property
-    def brief(self) -> RoundLog:
-        """How the round ended. It decodes only a few small events, so it is quicker than `log`."""
-        return RoundLog(log.event for log in self.find(*_BRIEF_EVENTS))
-
     @cached_property
     def outcomes(self) -> Outcomes:
         return Outcomes(
             self.seating, self.unsealed or (self.brief if self.brief.has_cohort else self.log)
         )
-
-    @cached_property
-    def log(self) -> RoundLog:
-        """The events as they are on the chain: in a sealed round, with padded measurements."""
-        return RoundLog(log.event for log in self.logs)
 
     @property
     def is_hidden(self) -> bool:
@@ -69,22 +50,8 @@ class Round:
         return self.unsealed if self.seating.kind.sealed else self.log
 
     @property
-    def transactions(self) -> list[Transaction]:
-        return list(dict.fromkeys(log.transaction for log in self.logs))
-
-    @property
-    def gas(self) -> int:
-        return sum(transaction.gas for transaction in self.transactions)
-
-    @property
     def model_hash(self) -> bytes | None:
         return next((log.args["modelHash"] for log in self.find("ModelCommitted")), None)
-
-    @property
-    def is_measured(self) -> bool:
-        """Whether the contract has reconstructed all of the cohort's measurements."""
-        count, packed = len(self.brief.cohort), self.log.packed_measurements
-        return count > 0 and len(packed) == packed_size(count, self.seating.kind)
 
     def memory_after(self, before: bytes | None) -> bytes | None:
         """The commitment to a sealed rule's memory that this round leaves to the next."""
@@ -92,6 +59,9 @@ class Round:
             return NO_MEMORY
         fixed = self.find("VerdictFixed")
         return fixed[-1].args["nextMemory"] if fixed and self.model_hash else before
+
+    def _post_size(self, clients: int) -> int:
+        return packed_size(clients, self.seating.kind)
 
 
 @dataclass(frozen=True)
@@ -110,12 +80,15 @@ class History:
 
     `successor` is the roster that it has retired for. `prelude` stands for the time before its
     first round, in which edges can vote to reset a sealed rule's memory. `unsealed_with` says whose
-    keys were tried on its rounds.
+    keys were tried on its rounds. `tallies` go by the contract's numbers, and `amendment` is the
+    roster's latest.
     """
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.rule, self.rule_address = ledger, "", ""
         self.rounds: dict[int, Round] = {}
+        self.tallies: dict[int, Tally] = {}
+        self.amendment: Struct = {}
         self.first_model: bytes | None = None
         self.marks: list[Log] = []
         self.kind = VERSION_1  # which had no event to say so
@@ -136,7 +109,7 @@ class History:
 
     @property
     def deployed(self) -> dict[str, str]:
-        """The name in Solidity of the federation, its roster and its watermarks, by address."""
+        """The name in Solidity of each of the ledger's contracts, by address."""
         sealed = {self.ledger.federation: "SealedFederation"} if self.kind.sealed else {}
         return {**self.ledger.contracts, **sealed}
 
@@ -149,6 +122,27 @@ class History:
     def latest(self) -> Round | None:
         return next(reversed(self.rounds.values()), None)
 
+    @property
+    def commits(self) -> int:
+        """How many models the edges have committed, a predecessor's included."""
+        return self._commits + bool(self.latest and self.latest.model_hash)
+
+    @property
+    def tallies_start(self) -> TalliesStart | None:
+        """None where the tallies go on from a predecessor's, which cannot be asked."""
+        return self.ledger.tallies_start if self.takeover else TalliesStart()
+
+    @property
+    def standing(self) -> Standing:
+        """The best model and the panel, after all tallies so far."""
+        start = (self.tallies_start or TalliesStart()).standing
+        return reduce(lambda was, tally: tally.standing_after(was), self.tallies.values(), start)
+
+    @property
+    def scorings(self) -> dict[int, Tally]:
+        """The tally of each round's model, by the round's number."""
+        return {tally.round: tally for tally in self.tallies.values() if tally.round}
+
     def committing(self, model_hash: bytes) -> int | None:
         """The round that committed a model: 0 for the first model, and None if no round did."""
         if model_hash == self.first_model:
@@ -160,13 +154,15 @@ class History:
             self.marks.append(log)
         elif log.contract == "Roster":
             self._add_of_roster(log)
+        elif log.contract == "Tallies":
+            self._add_of_tallies(log)
         elif log.name == "Founded":
             self._found(Kind(log.args["version"], log.args["isSealed"]))
         elif log.name == "TookOver":
             self._take_over(log)
         elif log.name == "RoundOpened":
             number, model_hash = log.subject, log.args["modelHash"]
-            self._commits += bool(self.latest and self.latest.model_hash)
+            self._commits = self.commits
             seating = self._roster.seat(self.kind, model_hash, number, self._commits)
             self.rounds[number] = Round(number, model_hash, seating, [log])
         elif log.name == "ModelCommitted" and log.subject == 0:
@@ -184,14 +180,35 @@ class History:
             where = (ledger.chain_id, address_from(ledger.federation))
             self._roster = RosterReplay(*where, log.args["charter"], ledger.inherited)
         elif log.name == "Amended":
-            self._roster.amend(log.args["amendment"])
+            self.amendment = log.args["amendment"]
+            self._roster.amend(self.amendment)
         elif log.name == "Retired":
             self.successor = log.args["successor"]
         elif log.name == "KeysAnnounced":
-            # Anyone may announce keys. An edge's announcement is part of what the round costs.
-            past, account = self.latest, address_from(log.args["edge"])
-            if past and past.seating.edge_of(account) is not None:
-                past.logs.append(log)
+            _add_announcement(self.latest, log)
+
+    def _add_of_tallies(self, log: Log) -> None:
+        if log.name == "RoundOpened":
+            self._open_tally(log)
+        elif log.name == "KeysAnnounced":
+            _add_announcement(next(reversed(self.tallies.values()), None), log)
+        elif log.name != "Founded" and (
+            log.name != "ManifestSkipped" or log.subject in self.tallies
+        ):
+            self.tallies[log.subject].logs.append(log)
+
+    def _open_tally(self, log: Log) -> None:
+        """Where clients are drawn, a tally has the seats of the last round that opened."""
+        seating = self._roster.everyone(PUBLIC) or self.rounds[max(self.rounds)].seating
+        contract = address_from(self.ledger.address_of("Tallies"))
+        self.tallies[log.subject] = Tally(
+            log.subject,
+            log.args["modelHash"],
+            replace(seating, contract=contract, kind=PUBLIC),
+            [log],
+            commits=self.commits,
+            round=next((n for n, past in reversed(self.rounds.items()) if past.model_hash), None),
+        )
 
     def _found(self, kind: Kind) -> None:
         if kind.version > SEALED.version:
@@ -208,3 +225,9 @@ class History:
         self.first_model = model_hash if any(model_hash) else None
         if self.prelude:
             self.prelude.number = log.subject
+
+
+def _add_announcement(past: Aggregation | None, log: Log) -> None:
+    """Anyone may announce keys. An edge's are part of what the last round or tally costs."""
+    if past and past.seating.edge_of(address_from(log.args["edge"])) is not None:
+        past.logs.append(log)

@@ -12,12 +12,16 @@ from fl_chain.chain.abi import SHIPPED, Artifact, Event, rounds_artifact
 from fl_chain.chain.archive import entry_of, read_archive
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.deployed import NoContract
-from fl_chain.chain.node import Node, from_hex, to_hex
+from fl_chain.chain.node import Node, address_from, from_hex, to_hex
 from fl_chain.chain.roster import ModelSince
+from fl_chain.chain.tallies import Standing
 from fl_chain.errors import ChainError, InputError, Reverted
+from fl_chain.protocol.parameters import BEFORE_TALLIES
 
 # A `ChainReader` reads this many blocks again, in case they were reorganised.
 _UNSETTLED_BLOCKS = 64
+_CONTRACTS = ("Federation", "Roster", "Watermarks", "Tallies")
+_NOTHING_SCORED = Standing(0, 0, 0, bytes(32), ())
 # The first fields of each kind of transaction.
 _LEGACY = ("nonce", "gas_price", "gas", "to", "value", "data")
 _EIP_1559 = ("chain_id", "nonce", "tip", "max_fee", "gas", "to", "value", "data")
@@ -46,7 +50,7 @@ class Log:
 
     @property
     def subject(self) -> int:
-        """Its first indexed argument: for `Federation`, the round."""
+        """Its first indexed argument: the round's number, or the tally's."""
         return int(self.fields["topics"][1], 16)
 
     @cached_property
@@ -125,10 +129,19 @@ class Signed:
 
 
 @dataclass(frozen=True)
+class TalliesStart:
+    """The last number and the standing that a federation's tallies go on from."""
+
+    number: int = BEFORE_TALLIES
+    standing: Standing = _NOTHING_SCORED
+
+
+@dataclass(frozen=True)
 class Ledger:
     """A federation's transactions, in order. `contracts` maps its contracts' addresses to their
     names. `node` is a live chain's RPC node, and None for a run folder. `inherited` is where a
-    live successor's predecessor stood among the draws, which none of its own events says."""
+    live successor's predecessor stood among the draws, and `tallies_start` where its tallies
+    did. None of the successor's own events says either."""
 
     chain_id: int
     federation: str
@@ -136,18 +149,17 @@ class Ledger:
     transactions: list[Transaction]
     node: Node | None = None
     inherited: ModelSince | None = None
+    tallies_start: TalliesStart | None = None
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Ledger":
         header, entries = read_archive(folder)
         federation = header["contract"].lower()
-        serving = to_hex(artifact("Roster").topic("Serving"))
-        for log in (log for entry in entries for log in entry["logs"]):
-            if log["topics"][0] != serving:
-                continue
-            served = _decode("Roster", log, "its deployment").args
+        for roster, served in _rosters_events(entries, "Serving"):
             if served["federation"] == federation:
-                contracts = _names(federation, log["address"], served["watermarks"])
+                named = _rosters_events(entries, "ServingTallies")
+                tallies = next((args["tallies"] for by, args in named if by == roster), None)
+                contracts = _names(federation, roster, served["watermarks"], tallies)
                 transactions = [Transaction(entry, contracts) for entry in entries]
                 return cls(header["chain_id"], federation, contracts, transactions)
         raise InputError(f"the chain in {folder} has no deployment of {federation}")
@@ -174,9 +186,10 @@ class ChainReader:
     """Reads from a live chain the transactions that made the federation's events, and no others."""
 
     def __init__(self, contract: FederationContract) -> None:
-        self._node, roster = contract.node, contract.registry
-        self._addresses = [contract.address, roster.address, roster.watermarks()]
-        self._contracts = _names(*map(to_hex, self._addresses))
+        self._contract, self._node, roster = contract, contract.node, contract.registry
+        self._fixed = [to_hex(a) for a in (contract.address, roster.address, roster.watermarks())]
+        self._contracts: dict[str, str] = {}
+        self._tallies_start: TalliesStart | None = None
         self._next = self._first = roster.first_block()
         self._inherited = _inherited(contract)
         self._known: dict[tuple[str, str], Transaction] = {}
@@ -184,21 +197,31 @@ class ChainReader:
     def read(self) -> Ledger:
         """The ledger so far. A later call reads only new blocks, and the last few again."""
         head = int(self._node.request("eth_blockNumber"), 16)
+        self._find_contracts()
+        addresses = list(map(address_from, self._contracts))
         start = max(min(self._next, head) - _UNSETTLED_BLOCKS, self._first)
         known = {
             key: transaction
             for key, transaction in self._known.items()
             if transaction.block < start
         }
-        for log in self._node.logs(self._addresses, [], start, head):
+        for log in self._node.logs(addresses, [], start, head):
             if (key := (log["blockHash"], log["transactionHash"])) not in known:
                 known[key] = self._known.get(key) or self._fetch(*key)
         self._known, self._next = known, head + 1
-        federation = to_hex(self._addresses[0])
-        transactions, node = list(known.values()), self._node
+        node, earlier = self._node, (self._inherited, self._tallies_start)
         return Ledger(
-            node.chain_id, federation, self._contracts, transactions, node, self._inherited
+            node.chain_id, self._fixed[0], self._contracts, list(known.values()), node, *earlier
         )
+
+    def _find_contracts(self) -> None:
+        """The roster may name its tallies at any time, and the reading then starts over."""
+        contract = self._contract
+        tallies = contract.registry.tallies() if contract.kind.version > 1 else None
+        found = _names(*self._fixed, to_hex(tallies) if tallies else None)
+        if found != self._contracts:
+            self._tallies_start = _tallies_start(contract) if tallies else None
+            self._contracts, self._known, self._next = found, {}, self._first
 
     def _fetch(self, block_hash: str, hash_: str) -> Transaction:
         receipt = self._node.request("eth_getTransactionReceipt", hash_)
@@ -220,8 +243,34 @@ def _inherited(contract: FederationContract) -> ModelSince | None:
         return None
 
 
-def _names(*addresses: str) -> dict[str, str]:
-    return dict(zip(map(str.lower, addresses), ("Federation", "Roster", "Watermarks"), strict=True))
+def _tallies_start(contract: FederationContract) -> TalliesStart | None:
+    """Asks the last predecessor that had tallies. It is retired, so they have not changed since."""
+    try:
+        for earlier in reversed(contract.lineage[:-1]):
+            if tallies := earlier.tallies:
+                status = tallies.status()
+                return TalliesStart(status.round, tallies.standing(status))
+    except (Reverted, NoContract, DecodingError):  # which the audit of the code reports
+        return None
+    return TalliesStart()
+
+
+def _rosters_events(
+    entries: list[dict[str, Any]], name: str
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The address and the arguments of each such event, whichever roster emitted it."""
+    topic = to_hex(artifact("Roster").topic(name))
+    for log in (log for entry in entries for log in entry["logs"] if log["topics"][0] == topic):
+        yield log["address"].lower(), _decode("Roster", log, "its deployment").args
+
+
+def _names(*addresses: str | None) -> dict[str, str]:
+    """An address that is given twice keeps its first name."""
+    found: dict[str, str] = {}
+    for address, name in zip(addresses, _CONTRACTS, strict=True):
+        if address:
+            found.setdefault(address.lower(), name)
+    return found
 
 
 def _decode(contract: str, log: Mapping[str, Any], transaction: str) -> Event:

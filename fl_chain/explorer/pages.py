@@ -13,10 +13,13 @@ from eth_utils.address import to_checksum_address
 
 from fl_chain.chain.node import to_hex
 from fl_chain.chain.state import members
-from fl_chain.explorer import views
+from fl_chain.explorer import tally_views, views
+from fl_chain.explorer.aggregation import Aggregation
 from fl_chain.explorer.history import History
-from fl_chain.explorer.ledger import Transaction
+from fl_chain.explorer.ledger import Log, Transaction
+from fl_chain.explorer.tally_views import Stopping
 from fl_chain.protocol.encoding import ONE
+from fl_chain.protocol.parameters import BEFORE_TALLIES
 
 TEMPLATES = Path(__file__).with_name("templates")
 _ROUNDS, _ROWS, _SUSPECTS, _LISTED = 200, 200, 12, 100
@@ -37,7 +40,11 @@ _environment.filters |= {
     "time": lambda seconds: f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC",
 }
 _environment.tests["bytes"] = lambda value: isinstance(value, bytes)
-_environment.globals["views"] = views
+_environment.globals |= {
+    "views": views,
+    "tally_views": tally_views,
+    "BEFORE_TALLIES": BEFORE_TALLIES,
+}
 
 
 class Missing(Exception):
@@ -53,7 +60,7 @@ class Pages:
     """Renders each page of one history as HTML.
 
     `names` maps addresses to members' names. `scores` are the run's own test scores, by round, and
-    `note` says how far the history has been checked.
+    `stopping` is from its own settings. `note` says how far the history has been checked.
     """
 
     history: History
@@ -62,6 +69,7 @@ class Pages:
     names: Mapping[str, str] = field(default_factory=dict)
     scores: Mapping[int, float] = field(default_factory=dict)
     score_name: str = "accuracy"
+    stopping: Stopping | None = None
 
     @cached_property
     def roles(self) -> dict[str, str]:
@@ -70,13 +78,26 @@ class Pages:
         for log in self.history.ledger.logs():
             if log.name == "OwnershipTransferred":
                 roles[log.args["newOwner"]] = "owner"
-        for past in self.history.rounds.values():
+        for past in self._aggregations:
             seating = past.seating
             roles |= {to_hex(edge.account): f"edge {k}" for k, edge in enumerate(seating.edges)}
             roles |= {
                 to_hex(a): f"client {i}" for i, a in zip(seating.ids, seating.clients, strict=True)
             }
         return roles
+
+    @property
+    def _aggregations(self) -> list[Aggregation]:
+        return [*self.history.tallies.values(), *self.history.rounds.values()]
+
+    @cached_property
+    def belonging(self) -> dict[Log, Aggregation]:
+        """The round or the tally that each event is part of, if any."""
+        return {log: past for past in self._aggregations for log in past.logs}
+
+    def part_of(self, transaction: Transaction) -> list[Aggregation]:
+        """Its round or its tally. A call through another contract may be part of several."""
+        return list(dict.fromkeys(filter(None, map(self.belonging.get, transaction.logs))))
 
     def label(self, address: str) -> str:
         role, name = self.roles.get(address), self.names.get(address)
@@ -99,8 +120,10 @@ class Pages:
         }
         first = [suspect["id"] for suspect in suspects if suspect["id"] in accounts]
         shown = sorted(islice(dict.fromkeys([*first, *sorted(accounts)]), _ROWS))
+        numbers = {None, *(past.number for past in rounds)}
         return self.render(
             "overview",
+            tallies=[tally for tally in self.history.tallies.values() if tally.round in numbers],
             everything=everything,
             rounds=rounds,
             grid=[(past, views.cells(past)) for past in rounds],
@@ -115,14 +138,17 @@ class Pages:
     def round(self, number: str) -> str:
         if (past := self.history.rounds.get(_number(number))) is None:
             raise Missing(f"There is no round {number}.")
-        return self.render("round", past=past)
+        return self.render("round", past=past, tally=self.history.scorings.get(past.number))
+
+    def tally(self, number: str) -> str:
+        if (tally := self.history.tallies.get(BEFORE_TALLIES + _number(number))) is None:
+            raise Missing(f"There is no tally {number}.")
+        return self.render("tally", tally=tally)
 
     def transaction(self, hash_: str) -> str:
         for transaction in self.history.ledger.transactions:
             if transaction.hash == hash_.lower():
-                rounds = self.history.rounds.values()
-                past = next((past for past in rounds if transaction in past.transactions), None)
-                return self.render("transaction", transaction=transaction, past=past)
+                return self.render("transaction", transaction=transaction)
         raise Missing(f"The federation has no transaction {hash_}.")
 
     def blocks(self, page: int) -> str:
@@ -157,14 +183,14 @@ class Pages:
         )
 
     def search(self, query: str, page: int) -> str:
-        """Raises `Moved` if the query names a round, a block, a party or a hash. Otherwise lists
-        the transactions with a call or an event whose name contains it."""
+        """Raises `Moved` if the query names a round, a tally, a block, a party or a hash. Otherwise
+        lists the transactions with a call or an event whose name contains it."""
         text, transactions = query.strip().lower(), self.history.ledger.transactions
         digits = "0x" + text.removeprefix("0x")
         kind, _, number = text.rpartition(" ")
-        if number.isdecimal() and kind in ("round", "block", ""):
-            is_round = kind == "round" or (not kind and _number(number) in self.history.rounds)
-            raise Moved(f"/{'round' if is_round else 'block'}/{_number(number)}")
+        if number.isdecimal() and kind in ("round", "tally", "block", ""):
+            kind = kind or ("round" if _number(number) in self.history.rounds else "block")
+            raise Moved(f"/{kind}/{_number(number)}")
         for address, role in self.roles.items():
             if text in (role.lower(), self.names.get(address, role).lower()) or digits == address:
                 raise Moved(f"/address/{address}")

@@ -17,6 +17,7 @@ from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import ChainReader, Ledger
 from fl_chain.explorer.pages import TEMPLATES, Missing, Moved, Pages
 from fl_chain.explorer.sourcify import metadata_files
+from fl_chain.explorer.tally_views import Stopping
 from fl_chain.explorer.unsealing import KeysInFolder, Unsealer
 from fl_chain.network.loop import BackgroundLoop
 from fl_chain.runs import read_summary
@@ -55,6 +56,7 @@ class Explorer:
         routes: dict[str, Callable[[Pages, Mapping[str, str], int], str]] = {
             "/": lambda pages, _, page: pages.overview(page),
             "/round/{key}": lambda pages, given, _: pages.round(given["key"]),
+            "/tally/{key}": lambda pages, given, _: pages.tally(given["key"]),
             "/tx/{key}": lambda pages, given, _: pages.transaction(given["key"]),
             "/transactions": lambda pages, _, page: pages.transactions(page),
             "/blocks": lambda pages, _, page: pages.blocks(page),
@@ -117,12 +119,14 @@ class FolderExplorer(Explorer):
         self._folder, self._rpc_port = folder, rpc_port
         self._note = "From the run's record of its chain, which is being replayed on Anvil."
         history = Unsealer(KeysInFolder.find(folder)).unseal(History(Ledger.of_folder(folder)))
-        rounds = (read_summary(folder) or {}).get("rounds", [])
+        summary = read_summary(folder) or {}
+        rounds, settings = summary.get("rounds", []), summary.get("settings", {})
+        stopping = Stopping.of(settings.get("stop.patience"), settings.get("rounds"))
         known = (n for n in ("r2", "balanced_accuracy") for e in rounds if e.get(n) is not None)
         name = next(known, "accuracy")
         scores = {e["round"]: e[name] for e in rounds if isinstance(e.get(name), float)}
         title, name = folder.resolve().name, name.replace("_", " ")
-        super().__init__(Pages(history, title, lambda: self._note, scores=scores, score_name=name))
+        super().__init__(Pages(history, title, lambda: self._note, {}, scores, name, stopping))
 
     def keep_up(self) -> None:
         """Replays the chain on Anvil, notes whether it agrees, and blocks for ever to keep it

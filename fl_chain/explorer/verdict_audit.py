@@ -22,6 +22,12 @@ _RESULTS = {
     "filter": ("FilterPaused", "WeightsFixed", "RoundAborted"),
     "voteVerdict": ("VerdictVoted",),
 }
+_TALLY_RESULTS = {
+    "serveTallies": ("ServingTallies",),
+    "ask": ("RoundOpened",),
+    "askForScores": ("RoundOpened",),
+    "voteResult": ("ResultVoted",),
+}
 
 
 def verdict_block(past: Round) -> int | None:
@@ -43,10 +49,11 @@ def verdict_block(past: Round) -> int | None:
 
 
 def silent_calls(ledger: Ledger) -> Iterator[str]:
-    """Finds calls of the filter, and votes on a verdict, that succeeded but show no result. They
-    have lost their events, and perhaps with them a verdict."""
+    """Finds calls that succeeded but show no result. They have lost their events, and perhaps with
+    them a verdict or a tally."""
+    expected = _RESULTS | _TALLY_RESULTS
     for sent in ledger.transactions:
-        results = _RESULTS.get(sent.function) if sent.succeeded and sent.contract else None
+        results = expected.get(sent.function) if sent.succeeded and sent.contract else None
         if results and not any(log.name in results for log in sent.logs):
             yield f"the transaction {sent.hash} called {sent.function}, but no event has its result"
 

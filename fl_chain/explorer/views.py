@@ -4,7 +4,7 @@ A sealed round's figures come only from `Round.clear`, so a padded number is nev
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from fl_chain.chain.node import to_hex
 from fl_chain.chain.outcomes import ClientOutcome, Outcome
 from fl_chain.chain.round_log import RoundLog
+from fl_chain.explorer.aggregation import Aggregation
 from fl_chain.explorer.history import Round
 from fl_chain.explorer.ledger import Transaction
 from fl_chain.protocol.encoding import ONE, UNIT
@@ -206,13 +207,19 @@ def _figure(value: float | None, form: str, exists: bool) -> str:
     return SEALED * exists if value is None else format(value, form)
 
 
-def namings(rounds: list[Round]) -> dict[tuple[str, str], list[int]]:
-    """The rounds in which edges were named, by each edge's account and its misdeed."""
-    found: dict[tuple[str, str], list[int]] = {}
-    for past in rounds:
+def clients_in(past: Aggregation, seats: Iterable[Seat]) -> str:
+    """Names the clients in these seats. A skipped manifest may claim one that does not exist."""
+    ids = past.seating.ids
+    return ", ".join(f"client {ids[seat]}" if seat < len(ids) else "nobody" for seat in seats)
+
+
+def namings(among: Iterable[Aggregation]) -> dict[tuple[str, str], list[Aggregation]]:
+    """The rounds or tallies in which edges were named, by each edge's account and its misdeed."""
+    found: dict[tuple[str, str], list[Aggregation]] = {}
+    for past in among:
         for args in past.brief.args("EdgeNamed"):
             deed = past.brief.misdeed_of(args["edge"])
-            found.setdefault((args["account"], deed), []).append(past.number)
+            found.setdefault((args["account"], deed), []).append(past)
     return found
 
 
