@@ -5,6 +5,7 @@ from playwright.sync_api import sync_playwright
 from torch import nn
 
 from fl_chain.simulation.federation import LocalFederation
+from tests.explorer.tallied import record_hospitals
 from tests.learning.toys import train
 from tests.promises.hostile import LyingEdge, turn
 
@@ -35,6 +36,18 @@ def recorded(tmp_path_factory):
 @pytest.fixture(scope="session")
 def recorded_sealed(tmp_path_factory):
     return record(tmp_path_factory, distances="sealed")
+
+
+@pytest.fixture(scope="session")
+def hospitals(tmp_path_factory):
+    return record_hospitals(tmp_path_factory.mktemp("hospitals"))
+
+
+@pytest.fixture
+def validated(hospitals, tmp_path):
+    """That run's folder, without its keys."""
+    secrets = shutil.ignore_patterns("secrets")
+    return shutil.copytree(hospitals.folder, tmp_path / "validated", ignore=secrets)
 
 
 @pytest.fixture

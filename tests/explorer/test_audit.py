@@ -50,7 +50,8 @@ def test_one_changed_byte_of_the_model_fails(folder):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("flagged", []), ("named", []), ("rejected", [1]), ("shares", [1])]
+    ("key", "value"),
+    [("flagged", []), ("named", []), ("rejected", [1]), ("shares", [1]), ("capped", [1])],
 )
 def test_a_changed_verdict_in_the_summary_fails(folder, key, value):
     summary = json.loads((folder / "summary.json").read_text())
@@ -58,6 +59,17 @@ def test_a_changed_verdict_in_the_summary_fails(folder, key, value):
     (folder / "summary.json").write_text(json.dumps(summary))
     status, text = command("audit", folder)
     assert (status, f"round 2: summary.json has {key} {value}, but the chain" in text) == (1, True)
+
+
+@pytest.mark.parametrize("distances", ["public", "sealed"])
+def test_a_summary_cannot_hide_whom_the_floor_capped(tmp_path, distances):
+    settings = {"sizes": [1] * 7 + [1000], "rule": "mean", "distances": distances}
+    train(lambda: nn.Linear(6, 4), rounds=1, private=True, out=tmp_path, **settings)
+    assert command("audit", tmp_path)[0] == 0
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    summary["rounds"][0]["capped"] = []
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    assert "summary.json has capped [], but the chain [7]" in command("audit", tmp_path)[1]
 
 
 @pytest.mark.parametrize(

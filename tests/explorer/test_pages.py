@@ -96,7 +96,7 @@ def test_search_finds_rounds_members_hashes_and_events(page, recorded):
         expect(page.locator(".brand")).to_contain_text(MARKUP)
 
 
-@pytest.mark.parametrize("run", ["folder", "sealed", "keyless"])
+@pytest.mark.parametrize("run", ["folder", "sealed", "keyless", "validated"])
 def test_every_link_leads_to_a_page_and_no_other_host_may_read_one(request, run):
     with FolderExplorer(request.getfixturevalue(run)).serving(0) as url:
         seen, waiting = set(), {"/"}

@@ -204,7 +204,9 @@ def test_deployed_edges_unseal_for_an_edge_and_an_auditor_but_not_a_client(tmp_p
         cluster.spawn("explore", ["explore", cluster.path, "--port", 0, "--key", "auditor0.json"])
         page = Explorer(cluster).page("/round/2")
         assert "with the key of auditor0" in page
-        assert re.findall(r"[\d.]+%", page) == [f"{weight:.2%}" for weight in weights]
+        validation, _, clients = page.partition("Phases")
+        assert "Validation of its model" in validation
+        assert re.findall(r"[\d.]+%", clients) == [f"{weight:.2%}" for weight in weights]
         cluster.kill("explore")
 
         assert "stay sealed: no edge gave the viewing key" in run("status", "client0")[1]
