@@ -9,10 +9,11 @@ from typing import Any
 from fl_chain.chain.abi import SHIPPED, Artifact
 from fl_chain.chain.aggregation import AggregationContract
 from fl_chain.chain.announced_keys import AnnouncedKeys, KeyAnnouncements
-from fl_chain.chain.node import Node, to_hex
+from fl_chain.chain.node import Node, address_from, to_hex
 from fl_chain.chain.state import Status
 from fl_chain.errors import Refusal
 from fl_chain.protocol.identity import Identity, hash_words
+from fl_chain.protocol.messages import cut
 from fl_chain.protocol.parameters import Address, ClientId, Seat
 from fl_chain.protocol.sealing import bitmap
 from fl_chain.tallies.validation import Validation
@@ -69,6 +70,12 @@ class TalliesContract(AggregationContract, KeyAnnouncements):
         found = self._call("standing", block=status.block)
         numbers = found["asked"], found["best"], found["sinceBest"]
         return Standing(*numbers, found["bestModel"], tuple(found["panel"]))
+
+    def judges(self, status: Status) -> tuple[Address, ...]:
+        """The edges that committed the last scores, read as `Seats.sol` stores them."""
+        found = self._call("standing", block=status.block)
+        words = cut(self.node.code(address_from(found["judges"]))[1:], 32)
+        return tuple(Address(word[-20:]) for word in words[: 2 * found["judgeCount"] : 2])
 
     def answer_to(self, subject: bytes, status: Status) -> tuple[int, bytes | None]:
         """The tally that accepted answers to the owner's question, or 0; and their sum's hash."""

@@ -142,18 +142,18 @@ def _note_misdeed(report: Report, past: Aggregation, deed: str, edges: set[int])
 def _audit_tallies(report: Report, history: History) -> None:
     if not history.tallies:
         return
-    start, indirect = history.tallies_start, 0
-    before, first = (start.standing, start.number + 1) if start else (None, min(history.tallies))
+    before, indirect = history.tallies_start, 0
+    first = before.number + 1 if before else min(history.tallies)
     for expected, past in enumerate(history.tallies.values(), first):
         if past.number != expected:
             report.mismatches.append(f"{past.name} does not follow the tally before it")
-        model = history.rounds[past.round].model_hash if past.round else history.first_model
+        model = history.rounds[past.round].model_hash if past.round else None
         check = TallyAudit(past, Calls(past), model=model, before=before)
         with _reading(report, past):
             report.mismatches += (f"{past.name}: {text}" for text in check.mismatches())
             _note_misdeed(report, past, "posted wrong validity shares", check.liars)
             _note_misdeed(report, past, "voted for another result", check.dissenters)
-            before = before and past.standing_after(before)
+            before = before and past.state_after(before)
         report.signatures += check.signatures
         indirect += check.calls.indirect
     report.tallies = len(history.tallies)
@@ -161,7 +161,7 @@ def _audit_tallies(report: Report, history: History) -> None:
         "that each tally's scores and choice of the best follow from its sum, which is never on "
         "the chain either; and whether sites answered truly"
     )
-    if start is None:
+    if history.tallies_start is None:
         report.unchecked.append("the panel and the best model that the tallies took over")
     if indirect:
         report.unchecked.append(f"{indirect} tallies' events whose calls went through a contract")

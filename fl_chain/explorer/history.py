@@ -1,7 +1,7 @@
 """A ledger's events, sorted into rounds and tallies."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 from fl_chain.chain.abi import Struct
 from fl_chain.chain.node import address_from
@@ -10,7 +10,7 @@ from fl_chain.chain.round_log import RoundLog, UnsealedLog
 from fl_chain.chain.tallies import Standing
 from fl_chain.errors import InputError
 from fl_chain.explorer.aggregation import Aggregation
-from fl_chain.explorer.ledger import Ledger, Log, TalliesStart
+from fl_chain.explorer.ledger import NO_TALLIES, Ledger, Log, TalliesState
 from fl_chain.explorer.roster_replay import RosterReplay
 from fl_chain.explorer.tally import Tally
 from fl_chain.protocol.measurements import packed_size
@@ -128,15 +128,17 @@ class History:
         return self._commits + bool(self.latest and self.latest.model_hash)
 
     @property
-    def tallies_start(self) -> TalliesStart | None:
+    def tallies_start(self) -> TalliesState | None:
         """None where the tallies go on from a predecessor's, which cannot be asked."""
-        return self.ledger.tallies_start if self.takeover else TalliesStart()
+        return self.ledger.tallies_start if self.takeover else NO_TALLIES
 
     @property
     def standing(self) -> Standing:
         """The best model and the panel, after all tallies so far."""
-        start = (self.tallies_start or TalliesStart()).standing
-        return reduce(lambda was, tally: tally.standing_after(was), self.tallies.values(), start)
+        state = self.tallies_start or NO_TALLIES
+        for tally in self.tallies.values():
+            state = tally.state_after(state)
+        return state.standing
 
     @property
     def scorings(self) -> dict[int, Tally]:
@@ -198,8 +200,9 @@ class History:
             self.tallies[log.subject].logs.append(log)
 
     def _open_tally(self, log: Log) -> None:
-        """Where clients are drawn, a tally has the seats of the last round that opened."""
-        seating = self._roster.everyone(PUBLIC) or self.rounds[max(self.rounds)].seating
+        """A model's tally has the seats of the round that committed it."""
+        scored = next((past for past in reversed(self.rounds.values()) if past.model_hash), None)
+        seating = scored.seating if scored else self._roster.everyone(PUBLIC)
         contract = address_from(self.ledger.address_of("Tallies"))
         self.tallies[log.subject] = Tally(
             log.subject,
@@ -207,7 +210,7 @@ class History:
             replace(seating, contract=contract, kind=PUBLIC),
             [log],
             commits=self.commits,
-            round=next((n for n, past in reversed(self.rounds.items()) if past.model_hash), None),
+            round=scored.number if scored else None,
         )
 
     def _found(self, kind: Kind) -> None:

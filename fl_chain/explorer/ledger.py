@@ -16,12 +16,11 @@ from fl_chain.chain.node import Node, address_from, from_hex, to_hex
 from fl_chain.chain.roster import ModelSince
 from fl_chain.chain.tallies import Standing
 from fl_chain.errors import ChainError, InputError, Reverted
-from fl_chain.protocol.parameters import BEFORE_TALLIES
+from fl_chain.protocol.parameters import BEFORE_TALLIES, Address
 
 # A `ChainReader` reads this many blocks again, in case they were reorganised.
 _UNSETTLED_BLOCKS = 64
 _CONTRACTS = ("Federation", "Roster", "Watermarks", "Tallies")
-_NOTHING_SCORED = Standing(0, 0, 0, bytes(32), ())
 # The first fields of each kind of transaction.
 _LEGACY = ("nonce", "gas_price", "gas", "to", "value", "data")
 _EIP_1559 = ("chain_id", "nonce", "tip", "max_fee", "gas", "to", "value", "data")
@@ -129,11 +128,16 @@ class Signed:
 
 
 @dataclass(frozen=True)
-class TalliesStart:
-    """The last number and the standing that a federation's tallies go on from."""
+class TalliesState:
+    """What one tally leaves to the next: its number, the standing, and the edges that committed
+    the last scores."""
 
-    number: int = BEFORE_TALLIES
-    standing: Standing = _NOTHING_SCORED
+    number: int
+    standing: Standing
+    judges: tuple[Address, ...]
+
+
+NO_TALLIES = TalliesState(BEFORE_TALLIES, Standing(0, 0, 0, bytes(32), ()), ())
 
 
 @dataclass(frozen=True)
@@ -149,7 +153,7 @@ class Ledger:
     transactions: list[Transaction]
     node: Node | None = None
     inherited: ModelSince | None = None
-    tallies_start: TalliesStart | None = None
+    tallies_start: TalliesState | None = None
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Ledger":
@@ -189,7 +193,7 @@ class ChainReader:
         self._contract, self._node, roster = contract, contract.node, contract.registry
         self._fixed = [to_hex(a) for a in (contract.address, roster.address, roster.watermarks())]
         self._contracts: dict[str, str] = {}
-        self._tallies_start: TalliesStart | None = None
+        self._tallies_start: TalliesState | None = None
         self._next = self._first = roster.first_block()
         self._inherited = _inherited(contract)
         self._known: dict[tuple[str, str], Transaction] = {}
@@ -243,16 +247,16 @@ def _inherited(contract: FederationContract) -> ModelSince | None:
         return None
 
 
-def _tallies_start(contract: FederationContract) -> TalliesStart | None:
+def _tallies_start(contract: FederationContract) -> TalliesState | None:
     """Asks the last predecessor that had tallies. It is retired, so they have not changed since."""
     try:
         for earlier in reversed(contract.lineage[:-1]):
             if tallies := earlier.tallies:
                 status = tallies.status()
-                return TalliesStart(status.round, tallies.standing(status))
+                return TalliesState(status.round, tallies.standing(status), tallies.judges(status))
     except (Reverted, NoContract, DecodingError):  # which the audit of the code reports
         return None
-    return TalliesStart()
+    return NO_TALLIES
 
 
 def _rosters_events(

@@ -55,11 +55,9 @@ class RosterReplay:
         first = self._first or self._latest
         return self._seating(kind, replace(first, clients=[]), first.seats)
 
-    def everyone(self, kind: Kind) -> Seating | None:
-        """The latest amendment's own seating; None where clients are drawn, as it then has none."""
-        latest = self._latest
-        is_drawn = latest.seats < len(latest.clients)
-        return None if is_drawn else self._seating(kind, latest, latest.seats)
+    def everyone(self, kind: Kind) -> Seating:
+        """The latest amendment's own seating, which the owner's questions have."""
+        return self._seating(kind, self._latest, self._latest.seats)
 
     def seat(self, kind: Kind, model_hash: bytes, number: int, commits: int) -> Seating:
         """The seating of the round with this number, which opened on this model, after this many

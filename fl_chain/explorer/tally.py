@@ -10,6 +10,7 @@ from eth_hash.auto import keccak
 from fl_chain.chain.abi import Struct
 from fl_chain.chain.tallies import Standing, validation_in
 from fl_chain.explorer.aggregation import Aggregation
+from fl_chain.explorer.ledger import TalliesState
 from fl_chain.protocol.messages import cut
 from fl_chain.protocol.parameters import Seat
 from fl_chain.tallies.validation import Validation
@@ -22,8 +23,6 @@ _VALIDITY_BYTES = 16
 class Tally(Aggregation):
     """One tally's events. When it opened, the federation had committed `commits` models, the last
     of them in `round`. It scores that model or, if there was none, asks the owner's question.
-
-    `round` is None for a question, and for a model that a predecessor committed.
     """
 
     commits: int
@@ -54,16 +53,29 @@ class Tally(Aggregation):
     def validation(self) -> Validation | None:
         return validation_in(self.committed) if self.committed else None
 
-    def standing_after(self, before: Standing) -> Standing:
-        """The twin of the contract's changes to its `Standing`."""
-        after = replace(before, asked=self.commits or before.asked)
+    def standing_during(self, before: TalliesState) -> Standing:
+        """The standing that its edges went by. It drops a best model once more than e of the edges
+        that committed the last scores have gone."""
+        standing = before.standing
         for log in self.find("PanelFixed"):
-            after = replace(after, panel=tuple(log.args["ids"]))
+            standing = replace(standing, panel=tuple(log.args["ids"]))
+        if not self.commits:
+            return standing
+        gone = sum(self.seating.edge_of(judge) is None for judge in before.judges)
+        if gone > self.seating.thresholds.faulty:
+            standing = replace(standing, best=0, since_best=0)
+        return replace(standing, asked=self.commits)
+
+    def state_after(self, before: TalliesState) -> TalliesState:
+        """The twin of the contract's changes to its `Standing`."""
+        during = self.standing_during(before)
         if not self.committed or not self.commits:
-            return after
+            return TalliesState(self.number, during, before.judges)
         if self.committed["result"]["isBest"]:
-            return replace(after, best=self.commits, since_best=0, best_model=self.start_hash)
-        return replace(after, since_best=after.since_best + 1)
+            after = replace(during, best=self.commits, since_best=0, best_model=self.start_hash)
+        else:
+            after = replace(during, since_best=during.since_best + 1)
+        return TalliesState(self.number, after, tuple(edge.account for edge in self.seating.edges))
 
     def _post_size(self, clients: int) -> int:
         return _VALIDITY_BYTES * clients

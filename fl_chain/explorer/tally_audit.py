@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fl_chain.chain.tallies import Standing
 from fl_chain.explorer.aggregation_audit import AggregationAudit
+from fl_chain.explorer.ledger import TalliesState
 from fl_chain.explorer.tally import Tally, hash_result
 from fl_chain.protocol.identity import hash_words
 from fl_chain.protocol.sealing import bitmap
@@ -17,14 +17,14 @@ class TallyAudit(AggregationAudit[Tally]):
     """Checks all that the chain shows of a tally. Its sum is not there, so its scores rest on the
     edges' votes.
 
-    `model` is the federation's model when the tally opened, if it had one. `before` is the standing
-    that the tally found, or None where a predecessor left it and cannot be asked.
+    `model` is the hash that its round committed, if it has a round. `before` is the state that it
+    found, or None where a predecessor left that and cannot be asked.
     """
 
     MEASURED, VOTED = "validity values", "result"
 
     model: bytes | None
-    before: Standing | None
+    before: TalliesState | None
 
     def mismatches(self) -> Iterator[str]:
         yield from self._subject()
@@ -38,7 +38,7 @@ class TallyAudit(AggregationAudit[Tally]):
         past, opening = self.past, self.past.logs[0]
         if past.commits and past.start_hash != self.model:
             yield f"its subject is not model {past.commits}, the last that was committed"
-        if past.commits and self.before and past.commits <= self.before.asked:
+        if past.commits and self.before and past.commits <= self.before.standing.asked:
             yield f"model {past.commits} had been put to the sites already"
         if (call := self.calls.of(opening)) is not None:
             said = opening.transaction.function, call.get("subject")
@@ -61,7 +61,7 @@ class TallyAudit(AggregationAudit[Tally]):
 
     def _panel(self) -> Iterator[str]:
         for args in self.past.log.args("PanelFixed"):
-            if self.before and self.before.panel:
+            if self.before and self.before.standing.panel:
                 yield "it fixed a second panel"
             if sorted(args["ids"]) != self.past.seating.ids_of(self.past.accepted):
                 yield "the panel that it fixed is not the sites that answered"
@@ -100,14 +100,14 @@ class TallyAudit(AggregationAudit[Tally]):
             yield "the report and the contract differ on whether the model is the best"
         if self.before is None:
             return
-        if not self.before.best and not is_best:
+        standing, answered = past.standing_during(self.before), past.seating.ids_of(past.accepted)
+        if not standing.best and not is_best:
             yield "the first model to be scored is not counted as the best"
-        answered, panel = past.seating.ids_of(past.accepted), past.standing_after(self.before).panel
-        pooled = pooled_among(answered, panel, past.seating.thresholds)
+        pooled = pooled_among(answered, standing.panel, past.seating.thresholds)
         ours, theirs = (bool(pooled), len(pooled or answered)), (report.pooled, report.sites)
         if ours != theirs:
             yield f"the report has {_whose(*theirs)}, but the answers give {_whose(*ours)}"
 
 
 def _whose(pooled: bool, sites: int) -> str:
-    return f"the {'pooled' if pooled else 'mean'} scores of {sites} sites"
+    return f"the pooled scores of {sites} sites" if pooled else f"the middle of {sites} sites"

@@ -13,6 +13,7 @@ from fl_chain import LocalFederation
 from fl_chain.chain.abi import SHIPPED, Artifact
 from fl_chain.chain.archive import Archive
 from fl_chain.chain.contract import FederationContract
+from fl_chain.chain.development import fund
 from fl_chain.chain.node import from_hex, to_hex
 from fl_chain.chain.tallies import TalliesContract
 from fl_chain.explorer.audit import audit
@@ -20,7 +21,13 @@ from fl_chain.explorer.history import History
 from fl_chain.explorer.ledger import ChainReader, Ledger, artifact
 from fl_chain.explorer.pages import Pages
 from fl_chain.node import tally_edge
+from fl_chain.node.edge import Edge
+from fl_chain.node.storage import MemoryStore
+from fl_chain.node.transport import MemoryTransport
+from fl_chain.protocol.identity import Identity
+from fl_chain.protocol.model import Model
 from fl_chain.protocol.parameters import BEFORE_TALLIES
+from fl_chain.simulation.federation import Restored
 from tests.commands import command
 from tests.explorer.chains import chain_report, change_digit, editing, history_of
 from tests.explorer.tallied import answers, consortium, train
@@ -118,7 +125,7 @@ TAMPERINGS = {
     "voted on other answers": changed("AnswersAccepted", "clients", lambda seats: seats[:5]),
     "the panel that it fixed is not": changed("PanelFixed", "ids", lambda ids: ids[1:]),
     "tally 2: it fixed a second panel": a_second_panel,
-    "but the answers give the mean scores of 6 sites": without("PanelFixed"),
+    "but the answers give the middle of 6 sites": without("PanelFixed"),
     "tally 1: ResultVoted of edge": changed("ResultVoted", "resultHash", flip),
     "the committed result has only 1 votes": without("ResultVoted", keep=2),
     "the committed result has only 0 votes": changed("TallyCommitted", "result", a_better_auc),
@@ -215,7 +222,7 @@ def test_edges_that_agree_on_a_report_that_belies_the_chain_fail(monkeypatch):
     lies = {
         "the first model to be scored is not counted as the best": reporting(is_best=False),
         "the report has the pooled scores of 9 sites, but": reporting(sites=9),
-        "the report has the mean scores of 7 sites, but": reporting(pooled=False),
+        "the report has the middle of 7 sites, but": reporting(pooled=False),
         "the report and the contract differ": voting(isBest=False),
         "the edges committed a report that cannot be read": voting(report=b"\xff<"),
     }
@@ -241,14 +248,16 @@ def test_a_questions_subject_is_that_of_the_owners_call(tmp_path):
     assert chain_report(tmp_path).mismatches == [cause]
 
 
-def test_tallies_keep_their_own_seats_through_draws_and_amendments():
+def test_a_tally_has_its_models_seats_through_draws_and_amendments():
     with consortium(10, invited=7) as (federation, tallies):
         seatings, registry = [], federation.contract.registry
-        for removed in ((), (0,), (1, 2)):  # after the last, nobody is drawn
+        for removed in ((), (0,), (1, 2)):
             train(federation)
             now = registry.membership()
             clients = {id_: own for id_, own in now.clients.items() if id_ not in removed}
             registry.amend(federation.owner, replace(now, clients=clients))
+            if len(removed) == 2:
+                federation.contract.open_round(federation.owner)
             assert tallies.scores(answers(range(10)))
             seatings.append(tallies.contract.status().seating)
         history = history_of(federation)
@@ -294,23 +303,59 @@ def test_look_alike_tallies_fail_though_they_are_named_after_the_reading_began(t
         assert audit(History(ledger)).mismatches == chain_report(tmp_path).mismatches == [cause]
 
 
+def replace_edges(federation, count):
+    """Seats new keys in place of the first edges, as an owner would between two rounds."""
+    for k in range(count):
+        fund(federation.node, (key := Identity()).address)
+        link = MemoryTransport(key.address, lambda edge: federation.edges[edge].handler)
+        old = federation.edges[k].state
+        storage = replace(old.storage, sealing_keys=MemoryStore())
+        federation.edges[k] = Edge(key, old.contract, link, storage, consent=old.tallies.consent)
+    roster, edges = federation.contract.registry, [e.identity.edge_keys for e in federation.edges]
+    roster.amend(federation.owner, replace(roster.membership(), edges=edges))
+    for edge in federation.edges:
+        edge.announce_keys(edge.state.refresh())
+
+
+@pytest.mark.parametrize(("replaced", "best"), [(1, 1), (2, 0)])
+def test_the_best_model_is_dropped_when_the_contract_drops_it(replaced, best):
+    with consortium() as (federation, tallies):
+        train(federation)
+        tallies.scores(answers(range(7)))
+        replace_edges(federation, replaced)
+        train(federation)
+        tallies.contract.ask_for_scores(federation.owner)
+        history = history_of(federation)
+        assert history.standing == tallies.contract.standing(tallies.contract.status())
+        assert (history.standing.best, audit(history).passed) == (best, True)
+        assert ("The best is" in Pages(history, "", str).overview(1)) == bool(best)
+
+
 def test_a_successors_tallies_go_on_from_its_predecessors(tmp_path):
     with consortium() as (old, tallies):
         train(old)
         tallies.scores(answers(range(7)))
-        train(old)
         roster = roster_after(old, old.contract.address)
         old.contract.registry.retire(old.owner, roster.address)
-        new = FederationContract.deploy_on(roster, old.owner, SHIPPED, None)
-        new.deploy_tallies(old.owner).ask_for_scores(old.owner)
+        contract = FederationContract.deploy_on(roster, old.owner, SHIPPED, None)
+        contract.deploy_tallies(old.owner)
+        options = {"rpc": old.node.url, "restored": Restored(contract.address, old.parties)}
+        with consortium(**options) as (new, tallies):
+            state, status = old.edges[0].state, old.contract.status()
+            model = Model(bytes(state.stored_model(status.model_hash)))
+            new.publish(model, state.previous_model(status))
+            train(new)
+            assert tallies.scores(answers(range(7), is_better=False)).pooled
 
-        history = History(ChainReader(new).read())
-        (tally,) = history.tallies.values()
-        assert (tally.name, tally.commits, tally.round) == ("tally 2", 2, None)
-        assert history.standing == new.tallies.standing(new.tallies.status())
-        assert audit(history).passed
-        assert "The best is <b>model 1</b>" in Pages(history, "", str).overview(1)
-        Archive(tmp_path, new).update()
+            history = history_of(new)
+            (tally,) = history.tallies.values()
+            assert (tally.name, tally.commits, tally.round) == ("tally 2", 2, 2)
+            assert history.tallies_start.judges == tuple(e.identity.address for e in old.edges)
+            assert history.standing == tallies.contract.standing(tallies.contract.status())
+            assert audit(history).passed
+            assert "The best is <b>model 1</b>" in Pages(history, "", str).overview(1)
+            old.node.sent += new.node.sent
+            Archive(tmp_path, contract).update()
     report = chain_report(tmp_path)
     assert (report.passed, report.tallies) == (True, 1)
     assert "the panel and the best model that the tallies took over" in report.unchecked

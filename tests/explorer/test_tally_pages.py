@@ -106,7 +106,7 @@ def test_a_live_chain_with_questions_absences_an_abort_and_markup_in_a_scores_na
             page.goto(url)
             heads, third, second, first = map(cells, page.locator("#by-model tr").all())
             assert (first[0], first[heads.index(MARKUP)]) == ("1 best", "0.25")
-            assert (first[-1], third[-1]) == ("pooled over 7 sites", "mean of 5 sites")
+            assert (first[-1], third[-1]) == ("pooled over 7 sites", "the middle of 5 sites")
             assert second == ["2", "aborted: too few sites answered"]
             expect(page.locator("#stop")).to_have_text(
                 "Stopped early: 1 model followed the best, and the patience is 1."
@@ -119,13 +119,13 @@ def test_a_live_chain_with_questions_absences_an_abort_and_markup_in_a_scores_na
             expect(page.locator("#validation")).to_contain_text("aborted: too few sites answered")
             page.goto(url + "/round/3")
             expect(page.locator("#validation h2")).to_contain_text("tally 4")
-            expect(page.locator("#scores")).to_contain_text(f"{MARKUP} 0.25")
             expect(page.locator("[data-sites^=declined]")).to_have_text("client 7")
             expect(page.locator("[data-sites=absent]")).to_have_text("client 6")
             page.locator("#validation").get_by_role("link", name="record").first.click()
             seat = page.locator("[data-event=ManifestRecorded]", has_text="0 = client 7")
             expect(seat.locator("[data-name=norm]")).to_have_text("1")  # and not "sealed"
-            page.go_back()
+            page.goto(url + "/round/1")
+            expect(page.locator("#scores")).to_contain_text(f"{MARKUP} 0.25")
             page.locator("#validation").get_by_role("link", name="voteResult").last.click()
             expect(page.locator("[data-name=report]").first).to_contain_text(MARKUP)
             expect(page.locator("img")).to_have_count(0)
