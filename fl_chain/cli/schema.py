@@ -61,6 +61,7 @@ def _draft(table: str, label: str | None, assignments: list[str]) -> None:
     from fl_chain.config.loading import layers
     from fl_chain.config.settings import Settings
     from fl_chain.deployment.columns import Columns
+    from fl_chain.learning.data.schema import Category
     from fl_chain.training.datasets import inferred_schema
 
     given = {"data.source": table} | ({"data.label": label} if label else {})
@@ -68,6 +69,11 @@ def _draft(table: str, label: str | None, assignments: list[str]) -> None:
     found = inferred_schema(Settings.of(*layers(None, assignments), given), notes)
     if not found.features:
         raise InputError(f"{table} is no table, and only tables have columns to agree on")
+    if found.classes or any(isinstance(feature, Category) for feature in found.features):
+        notes.append(
+            f"these are the classes and categories of {table} alone: add any that only other "
+            "sites have, before you deploy"
+        )
     for note in notes:
         print(note, file=sys.stderr)
     columns = Columns.of(found.model_dump()).model_dump(exclude_defaults=True)
