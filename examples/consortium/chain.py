@@ -1,4 +1,4 @@
-"""What run.sh needs in place of a real chain and real hosts."""
+"""What deploy.sh needs in place of a real chain and real hosts."""
 
 import json
 import signal

@@ -15,6 +15,7 @@ import safetensors.numpy
 from eth_account import Account
 from prometheus_client.parser import text_string_to_metric_families
 
+from examples.crashes import check
 from fl_chain.chain.development import fund
 from fl_chain.chain.state import Phase
 from fl_chain.deployment.keys import development_accounts
@@ -42,14 +43,21 @@ def fetch(cluster, edge, path):
         return response.status, response.read().decode()
 
 
-def test_the_consortium_example_reaches_the_simulations_model(tmp_path):
+def test_the_consortium_example_reaches_the_simulations_model(tmp_path, monkeypatch, capsys):
     script = [ROOT / "examples/consortium/run.sh", tmp_path]
     done = subprocess.run(script, capture_output=True, text=True, check=False, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     expected = json.loads((tmp_path / "simulation/summary.json").read_text())["model_hash"]
     assert f"models: 5, stopped; the latest is {expected}" in done.stdout
-    assert stat.S_IMODE((tmp_path / "edge1.json").stat().st_mode) == 0o600
-    assert Account.decrypt((tmp_path / "edge1.json").read_text(), "only-an-example")
+    assert "6 sites agreed on the schema" in done.stdout
+    assert stat.S_IMODE((tmp_path / "keys/edge1.json").stat().st_mode) == 0o600
+    assert Account.decrypt((tmp_path / "keys/edge1.json").read_text(), "only-an-example")
+
+    # The tutorial's check reads what deploy.sh leaves, for any table of two classes.
+    monkeypatch.chdir(tmp_path)
+    check.main()
+    aucs = re.findall(r"auc (\S+) in status, (\S+) pooled", capsys.readouterr().out)
+    assert [abs(float(shown) - float(pooled)) < 0.005 for shown, pooled in aucs] == [True, True]
 
 
 def test_a_short_chaos_run_finds_nothing_wrong(tmp_path, capsys):
