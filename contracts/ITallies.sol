@@ -26,8 +26,9 @@ interface ITallies is IAggregation {
     /// @param sinceBest How many models were scored after that one.
     /// @param judges Where `Seats` keeps the `judgeCount` edges that committed the last scores. If
     /// more than e have gone, their best is dropped: they may have been the owner's.
-    /// @param panel The ids of the only clients whose counts are ever summed; empty until it is
-    /// fixed. The sums of two sets that differ by one client would show that client's counts.
+    /// @param panel The only clients whose counts are ever summed; empty until it is fixed. The
+    /// sums of two sets that differ by one client would show that client's counts. These are
+    /// accounts, as the owner could give an id to another site unnoticed.
     struct Standing {
         uint32 asked;
         uint32 best;
@@ -35,12 +36,12 @@ interface ITallies is IAggregation {
         address judges;
         uint8 judgeCount;
         bytes32 bestModel;
-        uint16[] panel;
+        address[] panel;
     }
 
     /// @notice These seats' answers are valid, and their sum may be opened.
     event AnswersAccepted(uint256 indexed round, uint256[] clients);
-    event PanelFixed(uint256 indexed round, uint16[] ids);
+    event PanelFixed(uint256 indexed round, address[] clients);
     event ResultVoted(uint256 indexed round, uint256 indexed edge, bytes32 resultHash);
     /// @param commits The scored model's, or 0 for the owner's question.
     event TallyCommitted(uint256 indexed round, uint256 commits, Result result);
@@ -68,6 +69,9 @@ interface ITallies is IAggregation {
 
     /// @notice The best model, the panel, and how far the scoring has come.
     function standing() external view returns (Standing memory);
+
+    /// @notice The edges of the tally that committed the last scores, and so the standing.
+    function judges() external view returns (address[] memory);
 
     /// @notice The tally that accepted answers to the owner's question, and the hash of their sum
     /// if the edges committed one. Both are zero until then.

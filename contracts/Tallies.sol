@@ -95,6 +95,13 @@ contract Tallies is ITallies, Aggregation, KeyAnnouncements {
         return _standing;
     }
 
+    function judges() public view returns (address[] memory edges) {
+        edges = new address[](_standing.judgeCount);
+        for (uint256 i = 0; i < edges.length; ++i) {
+            edges[i] = _standing.judges.edgeAccount(i);
+        }
+    }
+
     /// @dev Accepts the answers whose validity values are zero. One chunk holds them all. Any other
     /// is left out, and not counted against its client: that is also how a site declines.
     function _afterResolve(Round storage round, uint256, bytes memory values) internal override {
@@ -145,7 +152,7 @@ contract Tallies is ITallies, Aggregation, KeyAnnouncements {
 
     function _fixPanel(uint256[] memory seats) private {
         for (uint256 i = 0; i < seats.length; ++i) {
-            _standing.panel.push(Seats.idIn(_clientIn(seats[i])));
+            _standing.panel.push(Seats.accountIn(_clientIn(seats[i])));
         }
         emit PanelFixed(_number, _standing.panel);
     }
@@ -175,9 +182,9 @@ contract Tallies is ITallies, Aggregation, KeyAnnouncements {
 
     /// @dev How many of the edges that committed the last scores have no part in this tally.
     function _judgesGone() private view returns (uint256 gone) {
-        (address judges, uint256 count) = (_standing.judges, _standing.judgeCount);
-        for (uint256 i = 0; i < count; ++i) {
-            if (_edgeOf(judges.edgeAccount(i)) == _edgeCount) ++gone;
+        address[] memory edges = judges();
+        for (uint256 i = 0; i < edges.length; ++i) {
+            if (_edgeOf(edges[i]) == _edgeCount) ++gone;
         }
     }
 }

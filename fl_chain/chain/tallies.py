@@ -13,8 +13,7 @@ from fl_chain.chain.node import Node, address_from, to_hex
 from fl_chain.chain.state import Status
 from fl_chain.errors import Refusal
 from fl_chain.protocol.identity import Identity, hash_words
-from fl_chain.protocol.messages import cut
-from fl_chain.protocol.parameters import Address, ClientId, Seat
+from fl_chain.protocol.parameters import Address, Seat
 from fl_chain.protocol.sealing import bitmap
 from fl_chain.tallies.validation import Validation
 
@@ -27,7 +26,7 @@ class Standing:
     best: int
     since_best: int
     best_model: bytes
-    panel: tuple[ClientId, ...]
+    panel: tuple[Address, ...]
 
     def is_out_of_patience(self, patience: int | None, more: int = 0) -> bool:
         """Whether the run is to stop, if so many `more` models are no better."""
@@ -69,13 +68,11 @@ class TalliesContract(AggregationContract, KeyAnnouncements):
     def standing(self, status: Status) -> Standing:
         found = self._call("standing", block=status.block)
         numbers = found["asked"], found["best"], found["sinceBest"]
-        return Standing(*numbers, found["bestModel"], tuple(found["panel"]))
+        return Standing(*numbers, found["bestModel"], tuple(map(address_from, found["panel"])))
 
     def judges(self, status: Status) -> tuple[Address, ...]:
-        """The edges that committed the last scores, read as `Seats.sol` stores them."""
-        found = self._call("standing", block=status.block)
-        words = cut(self.node.code(address_from(found["judges"]))[1:], 32)
-        return tuple(Address(word[-20:]) for word in words[: 2 * found["judgeCount"] : 2])
+        """The edges that committed the last scores."""
+        return tuple(map(address_from, self._call("judges", block=status.block)))
 
     def answer_to(self, subject: bytes, status: Status) -> tuple[int, bytes | None]:
         """The tally that accepted answers to the owner's question, or 0; and their sum's hash."""

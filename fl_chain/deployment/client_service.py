@@ -195,12 +195,8 @@ class _Participant:
 
     def save(self, out: Path, final: WholeModel) -> None:
         """Saves the final model, with the best, the schema and every model's scores."""
-        status, found = self._party.contract.status(), self._party.contract.validations()
-        try:
-            self._consent.check_model(status)
-        except Refusal as objection:
-            logger.warning("saving no scores, best model or threshold, as %s", objection)
-            found = {}
+        status = self._party.contract.status()
+        found = self._tallies.trusted_validations() if self._tallies else {}
         last, best = found.get(status.commits), None
         summary: dict[str, Any] = {
             "threshold": last.threshold if last else None,

@@ -18,6 +18,7 @@ from fl_chain.protocol.upload import Invitation
 from fl_chain.tallies import validation
 from fl_chain.tallies.form import Answer, Form
 from fl_chain.tallies.scales import Statistics
+from fl_chain.tallies.validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,16 @@ class ClientTallies:
             if not self._consent.approve_tally(status).scores:
                 raise Refusal("not scoring the model, as its file asks for no validation")
             self._submit(validation.FORM, partial(score, status, self.standing), status)
+
+    def trusted_validations(self) -> dict[int, Validation]:
+        """Each model's scores; none if the last came from edges that may have been the owner's.
+        The contract has dropped any earlier best model of such edges."""
+        found = self._party.contract.validations()
+        strangers = self._consent.strangers_among(self._contract.judges(self._status))
+        if strangers <= self._status.seating.thresholds.faulty:
+            return found
+        logger.warning("saving no best model or threshold: %d unknown edges chose them", strangers)
+        return {}
 
     def has_stopped(self, federation: Status) -> bool:
         """Whether the run has ended for want of a better model."""

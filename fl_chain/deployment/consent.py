@@ -1,6 +1,6 @@
 """A deployed party's consent to each round, by its own copy of the federation's file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -110,14 +110,18 @@ class FileConsent:
             return
         if (seating := self._party.contract.committers(status)) is None:
             return
-        known = {*self._last.edges, *(edge.account for edge in file.edges)}
-        strangers = sum(edge.account not in known for edge in seating.edges)
+        strangers = self.strangers_among(edge.account for edge in seating.edges)
         if strangers > seating.thresholds.faulty:
             raise Refusal(
                 f"the model comes from a round with {strangers} edges that are not in the file. If "
                 f'you trust those, add trusted_model = "{status.model_hash.hex()}" at the top of '
                 f"{file.path}"
             )
+
+    def strangers_among(self, edges: Iterable[Address]) -> int:
+        """How many of these edges are neither in its file nor of the last approved round."""
+        known = {*self._last.edges, *(edge.account for edge in self._party.file.edges)}
+        return sum(edge not in known for edge in edges)
 
     def _check_terms(self, status: Status, approved: bytes) -> tuple[bytes, bytes, int] | None:
         """Raises `Refusal` unless the members and the terms are the file's. Gives the first fields

@@ -48,13 +48,11 @@ def gather(reader: Reader) -> dict[str, Any]:
     validations, stopped_early, missed = contract.validations(), False, list[str]()
     if tallies := contract.tallies:
         tally = tallies.status()
-        standing, everyone = tallies.standing(tally), contract.registry.standings()
+        standing = tallies.standing(tally)
         stopped_early = standing.has_stopped(tally, status, file.topics.patience)
         if tally.phase == Phase.COMMITTED and len(membership.clients) == len(tally.seating.ids):
-            answered = tally.seating.ids_of(tallies.accepted(tally))
-            missed = [
-                file.name_of(everyone[i].account) for i in standing.panel if i not in answered
-            ]
+            answered = list(map(tally.seating.account_of, tallies.accepted(tally)))
+            missed = [file.name_of(site) for site in standing.panel if site not in answered]
     return {
         "chain": seating.chain_id,
         "contract": to_checksum_address(contract.address),

@@ -8,11 +8,12 @@ import eth_abi.abi as codec
 from eth_hash.auto import keccak
 
 from fl_chain.chain.abi import Struct
+from fl_chain.chain.node import address_from
 from fl_chain.chain.tallies import Standing, validation_in
 from fl_chain.explorer.aggregation import Aggregation
 from fl_chain.explorer.ledger import TalliesState
 from fl_chain.protocol.messages import cut
-from fl_chain.protocol.parameters import Seat
+from fl_chain.protocol.parameters import Address, Seat
 from fl_chain.tallies.validation import Validation
 
 # An edge posts two words for each answer.
@@ -40,6 +41,17 @@ class Tally(Aggregation):
         return [seat for log in self.find("AnswersAccepted") for seat in log.args["clients"]]
 
     @property
+    def answered(self) -> tuple[Address, ...]:
+        """The accounts in the `accepted` seats."""
+        return tuple(map(self.seating.account_of, self.accepted))
+
+    @property
+    def panel(self) -> tuple[Address, ...]:
+        """The panel, if this tally fixed it."""
+        fixed = self.find("PanelFixed")
+        return tuple(address_from(account) for log in fixed for account in log.args["clients"])
+
+    @property
     def committed(self) -> dict[str, Any] | None:
         """The arguments of its `TallyCommitted`, once it has one."""
         return next((log.args for log in self.find("TallyCommitted")), None)
@@ -57,8 +69,8 @@ class Tally(Aggregation):
         """The standing that its edges went by. It drops a best model once more than e of the edges
         that committed the last scores have gone."""
         standing = before.standing
-        for log in self.find("PanelFixed"):
-            standing = replace(standing, panel=tuple(log.args["ids"]))
+        if self.panel:
+            standing = replace(standing, panel=self.panel)
         if not self.commits:
             return standing
         gone = sum(self.seating.edge_of(judge) is None for judge in before.judges)

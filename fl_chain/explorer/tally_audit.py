@@ -60,10 +60,10 @@ class TallyAudit(AggregationAudit[Tally]):
             yield f"the answers of {valid} are valid, but {accepted} were accepted"
 
     def _panel(self) -> Iterator[str]:
-        for args in self.past.log.args("PanelFixed"):
+        if self.past.find("PanelFixed"):
             if self.before and self.before.standing.panel:
                 yield "it fixed a second panel"
-            if sorted(args["ids"]) != self.past.seating.ids_of(self.past.accepted):
+            if self.past.panel != self.past.answered:
                 yield "the panel that it fixed is not the sites that answered"
 
     def _votes(self) -> Iterator[str]:
@@ -100,7 +100,7 @@ class TallyAudit(AggregationAudit[Tally]):
             yield "the report and the contract differ on whether the model is the best"
         if self.before is None:
             return
-        standing, answered = past.standing_during(self.before), past.seating.ids_of(past.accepted)
+        standing, answered = past.standing_during(self.before), past.answered
         if not standing.best and not is_best:
             yield "the first model to be scored is not counted as the best"
         pooled = pooled_among(answered, standing.panel, past.seating.thresholds)

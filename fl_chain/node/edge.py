@@ -99,9 +99,14 @@ class Edge(EdgeSteps):
 
     def _duties(self) -> Sequence[Duty]:
         status, inbox = self.state.status, self.state.inbox
-        # After an early stop, one edge could make the others pay for empty rounds without end.
-        is_empty = status.phase.running and not (status.recorded or (inbox and inbox.held))
-        if is_empty and self.has_stopped:
+        # After an early stop, one edge could make the others pay for rounds without end, in which
+        # no honest client takes part.
+        uploads = len({*status.recorded, *(inbox.held if inbox else ())})
+        if (
+            status.phase.running
+            and uploads <= status.seating.thresholds.hostile
+            and self.has_stopped
+        ):
             return ()
         return (
             self._fetch_model,
@@ -219,5 +224,6 @@ class Edge(EdgeSteps):
 
 def _oldest_needed(status: Status, stopped: bool) -> int:
     """The first round whose uploads must still be kept."""
-    is_over = status.finished or (stopped and not status.phase.running)
-    return status.round + 1 if is_over else status.round - 1
+    if status.finished or stopped:
+        return status.round + (not status.phase.running)
+    return status.round - 1

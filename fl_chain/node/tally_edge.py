@@ -89,7 +89,7 @@ class TallyEdge(EdgeSteps):
             return False
         if not self._is_confirmed(status, "weights_hash"):
             return False
-        seats = {status.seating.id_of(seat): seat for seat in self.contract.accepted(status)}
+        seats = {status.seating.account_of(seat): seat for seat in self.contract.accepted(status)}
         # The contract sees to this; but an RPC node reports it.
         if len(seats) < fewest_sites(thresholds):
             raise Refusal("too few sites answered, so their sum stays closed")
@@ -102,7 +102,7 @@ class TallyEdge(EdgeSteps):
         ):
             return False
         held = dict(zip(status.cohort, self._cohort(status), strict=True))
-        everyone, pooled = ([held[seats[id_]] for id_ in ids] for ids in (seats, panel))
+        everyone, pooled = ([held[seats[site]] for site in sites] for sites in (seats, panel))
         edge = state.inbox_of(status.round).edge
         share = write_words(share_of_totals(edge, everyone, pooled, name, state.form))
         counts = len(everyone), len(pooled)

@@ -7,12 +7,13 @@ adds a bounded amount, and the check shows nothing of an honest one.
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import isqrt
+from typing import TypeVar
 
 import numpy as np
 
 from fl_chain.errors import Refusal
 from fl_chain.protocol.measurements import pack_words, unpack_words
-from fl_chain.protocol.parameters import ClientId, Thresholds
+from fl_chain.protocol.parameters import Thresholds
 from fl_chain.sharing.field import Integers, Words, lift
 
 # A whole number travels as five digits, as the proof takes only short vectors.
@@ -25,6 +26,8 @@ SLACK = 4
 SEGMENTS, BINS = 128, 32
 CURVE_BOUND = 2**45
 
+Site = TypeVar("Site")
+
 
 def fewest_sites(thresholds: Thresholds) -> int:
     """The fewest answers that are summed: three are honest, and the honest are the majority."""
@@ -32,11 +35,11 @@ def fewest_sites(thresholds: Thresholds) -> int:
 
 
 def pooled_among(
-    answered: Collection[ClientId], panel: Sequence[ClientId], thresholds: Thresholds
-) -> Sequence[ClientId]:
+    answered: Collection[Site], panel: Sequence[Site], thresholds: Thresholds
+) -> Sequence[Site]:
     """The sites whose counts are summed: the whole panel, or none. Two sums over sets that differ
     by one site would show that site's counts."""
-    is_whole = len(panel) >= fewest_sites(thresholds) and all(id_ in answered for id_ in panel)
+    is_whole = len(panel) >= fewest_sites(thresholds) and all(site in answered for site in panel)
     return panel if is_whole else ()
 
 

@@ -230,9 +230,9 @@ def _first_range(
     return _Range(*span, max(map(abs, span)) / 2, *spread, gaps=bool(gaps[1]))
 
 
-def _narrower(found: _Range, histogram: Integers, thresholds: Thresholds) -> _Range:
+def _narrower(found: _Range, histogram: Integers, thresholds: Thresholds) -> _Range | None:
     edges = found.finer
     if (span := _middle(histogram, edges, thresholds)) is None:
-        return replace(found, step=0)
+        return None  # in the coarse range, a hostile site's sums could put the mean anywhere
     step = float(edges[1] - edges[0]) if len(edges) > _MOST_STEPS else 0
     return replace(found, low=span[0], high=span[1], step=step)

@@ -17,6 +17,7 @@ from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.provenance import code_hashes
 from fl_chain.chain.releases import is_released
 from fl_chain.chain.roster import Enrolment, RosterContract
+from fl_chain.deployment.client_tallies import ClientTallies
 from fl_chain.deployment.consent import FileConsent
 from fl_chain.deployment.differences import code_differences, describe
 from fl_chain.deployment.federation_file import FederationFile
@@ -324,3 +325,40 @@ def test_edges_stay_out_of_a_round_whose_clients_the_owner_swapped(tmp_path):
         said = cluster.run("client", cluster.path, "--key", "client0.json", fails=True)
         assert "the client client1 is only in the file" in said
         assert not list(tmp_path.glob("edge*.state/*/uploads/2-*"))
+
+
+def test_the_owners_question_is_refused_among_other_members_than_the_files(tmp_path):
+    with Cluster(tmp_path).deploy() as cluster:
+        (_, consent), owner = consent_of(cluster, tmp_path), cluster.identities["owner"]
+        roster, tallies = cluster.contract.registry, cluster.contract.tallies
+        honest = roster.membership()
+        roster.amend(owner, replace(honest, **CHEATS["5 more clients differ"](honest)))
+        tallies.ask(owner, bytes(range(32)), True)
+        roster.amend(owner, honest)
+        with pytest.raises(Refusal, match="5 more clients differ"):
+            consent.approve_tally(tallies.status())
+
+
+def test_a_models_tally_keeps_the_approval_of_the_round_that_committed_it(cluster, tmp_path):
+    party, consent = consent_of(cluster, tmp_path)
+    status = open_under(cluster, lambda _: {})
+    consent.approve(status)
+    table = tomlkit.parse(cluster.path.read_text())
+    table["deadlines"]["upload"] = 601
+    party.file = FederationFile.of(cluster.path, table.unwrap())
+    assert FileConsent(party, tmp_path).approve_tally(replace(status, commits=1)).scores
+    for other in (status, replace(status, commits=1, seating_hash=bytes(32))):
+        with pytest.raises(Refusal, match=r"deadlines\.upload"):
+            consent.approve_tally(other)
+
+
+def test_a_client_saves_no_best_model_that_strangers_chose(cluster, tmp_path, monkeypatch):
+    party, consent = consent_of(cluster, tmp_path)
+    party.identity = cluster.identities["client0"]
+    tallies = ClientTallies(party, party.contract.tallies, None, consent, tmp_path)
+    monkeypatch.setattr(party.contract, "validations", lambda: {1: "forged"})
+    known = [edge.account for edge in party.file.edges]
+    for strangers, saved in ((1, {1: "forged"}), (2, {})):
+        judges = [Identity().address for _ in range(strangers)] + known[strangers:]
+        monkeypatch.setattr(party.contract.tallies, "judges", lambda _, judges=judges: judges)
+        assert tallies.trusted_validations() == saved

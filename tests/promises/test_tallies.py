@@ -8,7 +8,7 @@ import pytest
 from fl_chain import LocalFederation
 from fl_chain.chain.contract import FederationContract
 from fl_chain.chain.development import fund, skip_time
-from fl_chain.chain.roster import RosterContract
+from fl_chain.chain.roster import Enrolment, RosterContract
 from fl_chain.chain.state import Phase
 from fl_chain.chain.tallies import Result
 from fl_chain.errors import Refusal, Reverted
@@ -234,6 +234,21 @@ def test_a_site_that_comes_after_the_panel_is_fixed_votes_but_adds_no_count(cons
     consortium.check_last(answers, range(6))
 
 
+def test_the_owner_cannot_swap_a_site_out_of_the_panel_by_its_id(consortium):
+    """No party's file has ids, so each would consent, and two sums would differ by one site."""
+    federation, clients = consortium.federation, consortium.tallies.clients
+    consortium.score(consortium.random_answers(range(6)) | {6: None})
+    roster = federation.contract.registry
+    honest = roster.membership()
+    vacant = {**honest.clients, 6: Enrolment(Identity().address)}
+    for enrolled in (vacant, {**honest.clients, 0: honest.clients[6], 6: honest.clients[0]}):
+        roster.amend(consortium.owner, replace(honest, clients=enrolled))
+    for own in (federation.clients, clients):
+        own[0], own[6] = own[6], own[0]
+    consortium.score(answers := consortium.random_answers())
+    consortium.check_last(answers, range(1, 7))
+
+
 def test_a_site_that_declines_is_not_waited_for_and_too_few_answers_open_nothing(consortium):
     consortium.train()
     before = consortium.contract.status().now
@@ -333,6 +348,13 @@ def test_a_best_model_is_dropped_once_more_than_e_of_its_edges_have_gone(
     for edge in federation.edges:
         edge.announce_keys(edge.state.refresh())
     consortium.train()
+    assert (
+        len(
+            set(consortium.contract.judges(consortium.contract.status()))
+            - {edge.account for edge in edges}
+        )
+        == replaced
+    )
     consortium.contract.ask_for_scores(consortium.owner)
     assert consortium.contract.standing(consortium.contract.status()).best == best
 
@@ -350,10 +372,14 @@ def test_after_an_early_stop_one_edge_cannot_make_the_others_pay_for_rounds(cons
     consortium.tallies.scores(against)
 
     federation.contract.open_round(federation.edges[0].identity)
+    federation.clients[0].fetch_model()
+    federation.clients[0].submit(np.ones(5))
     skip_time(federation.node, 10 * status.seating.deadlines.upload)
     sent = len(federation.node.sent)
     settle(federation.edges)
     assert len(federation.node.sent) == sent
+    federation.edges[1].prune()
+    assert federation.edges[1].state.storage.uploads.list_keys() == [(3, "0")]
     consent.asked = replace(consent.asked, patience=2)
     settle(federation.edges)
     assert federation.contract.status().phase == Phase.ABORTED
@@ -374,7 +400,10 @@ def test_the_schema_is_the_one_that_plain_sums_give_though_an_edge_lies(consorti
         assert consortium.tallies.clients[0].question(SURVEY, consortium.contract.status())
         consortium.tallies.play(question.form, dict(enumerate(map(question.answer, sites))))
     assert question == survey(sites)[0]
-    assert consortium.contract.standing(consortium.contract.status()).panel == tuple(range(7))
+    assert (
+        consortium.contract.standing(consortium.contract.status()).panel
+        == consortium.contract.status().seating.clients
+    )
 
 
 def test_the_owner_can_put_no_question_of_its_own_and_none_twice(consortium):

@@ -102,6 +102,19 @@ def test_hostile_sites_keep_a_scale_within_the_stated_bound(seed):
     assert deviations.min() / 3 <= found.scale <= 3 * width
 
 
+def test_a_site_cannot_vouch_for_a_column_and_then_set_its_mean():
+    rng = np.random.default_rng(6)
+    years = [rng.normal(2015, 3, 50) if n < 3 else np.full(50, np.nan) for n in range(5)]
+    sites = [statistics(column) for column in years]
+
+    def liar(question):
+        if question.has_counts:
+            return lowest(question)
+        return question.answer(sites[4 if question.ranges else 0])
+
+    assert survey(sites, [liar], hostile=1)[0].columns == [None]
+
+
 def test_nothing_that_is_opened_tells_how_the_rows_are_divided_among_the_sites():
     """One site lacks a yes-or-no column, whose sum and sum of squares are otherwise equal, and
     another has a column in other units. A stand-in times their rows would show those."""
