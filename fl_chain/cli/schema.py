@@ -39,7 +39,7 @@ def schema(
       fl-chain schema --from patients.csv --label outcome >>federation.toml
       fl-chain schema federation.toml --key owner.json
     """
-    if table and not (file or key):
+    if table and label and not (file or key):
         return _draft(table, label, assignments or [])
     if not (file and key) or table or label or assignments:
         raise InputError(
@@ -53,7 +53,7 @@ def schema(
     return print(f"next: give the new {file} to every party, and run `fl-chain owner publish`")
 
 
-def _draft(table: str, label: str | None, assignments: list[str]) -> None:
+def _draft(table: str, label: str, assignments: list[str]) -> None:
     import sys
 
     import tomlkit
@@ -64,7 +64,7 @@ def _draft(table: str, label: str | None, assignments: list[str]) -> None:
     from fl_chain.learning.data.schema import Category
     from fl_chain.training.datasets import inferred_schema
 
-    given = {"data.source": table} | ({"data.label": label} if label else {})
+    given = {"data.source": table, "data.label": label}
     notes = list[str]()
     found = inferred_schema(Settings.of(*layers(None, assignments), given), notes)
     if not found.features:

@@ -4,7 +4,7 @@ import logging
 import time
 
 from fl_chain.chain.state import Status
-from fl_chain.errors import Reverted
+from fl_chain.errors import Refusal, Reverted
 from fl_chain.node.edge import Edge
 from fl_chain.node.edge_steps import EdgeSteps
 
@@ -29,7 +29,11 @@ class ChainDriver:
         is_busy = edge.step()
         if tallies := edge.active_tallies:
             is_busy |= tallies.step() or tallies.ask_for_scores(edge.state.status)
-        return is_busy or self.open_round() or self.force_block()
+        try:
+            return is_busy or self.open_round() or self.force_block()
+        except Refusal as obstacle:  # mostly a read that a new block overtook
+            logger.info("%s: %s", edge.state.status.name, obstacle)
+            return False
 
     def open_round(self) -> bool:
         """Opens the next round, once the last one's end is confirmed."""

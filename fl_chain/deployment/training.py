@@ -1,5 +1,6 @@
 """A deployed client's model and data, and the first model: all as a simulation makes them."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,8 @@ from fl_chain.training.workload import (
     sized,
 )
 
+logger = logging.getLogger(__name__)
+
 _TRIAL_EXAMPLES = 8
 
 
@@ -58,7 +61,10 @@ def client_statistics(
     if not has_own_data:
         raise InputError("the sites agree on a schema from their own tables: give --data")
     schema = validated(Schema, draft, " in the columns")
-    statistics = statistics_of(own_sources(settings, schema, []), schema)
+    notes = list[str]()
+    statistics = statistics_of(own_sources(settings, schema, notes), schema, notes)
+    for note in notes:
+        logger.warning("%s", note)
     return statistics if settings.answers("schema") else None
 
 

@@ -119,6 +119,8 @@ class Display:
         if best := best_of(run.rounds):
             tested = "".join(f", {score}" for score in best.shown())
             self.print(f"best by validation: round {best.round}{tested}")
+            if best is run.rounds[-1]:
+                self.print("the last model is the best, so more rounds may give a better one")
         if run.owners:
             verified = sum(owner["verified"] for owner in run.owners)
             advice = "" if verified == len(run.owners) else ": marks need more rounds"

@@ -18,15 +18,15 @@ _FAR_MEAN, _FAR_WIDER, _FAR_NARROWER, _FEWEST_VALUES = 3, 4, 6, 10
 _FEWEST_SITES_TO_COMPARE = 3
 
 
-def statistics_of(sources: Sequence[Source], draft: Schema) -> Statistics:
+def statistics_of(sources: Sequence[Source], draft: Schema, notes: list[str]) -> Statistics:
     """What one site's answers on the schema are made from. Raises `InputError` for files that could
-    not be trained on under it."""
+    not be trained on under it, and reports in `notes` what would be left out."""
     sources = [source for source in sources if len(source)]
     if not sources:
         raise InputError("this site's data has no row")
     counts = np.zeros(len(draft.classes or ()), np.int64)
     for source in sources:
-        draft.dataset(source, [])
+        draft.dataset(source, notes)
         if draft.classes:
             places = label_texts(source, draft.label).places_in(draft.classes)
             counts += np.bincount(places, minlength=len(counts))

@@ -116,9 +116,11 @@ def test_a_site_that_is_late_or_declines_holds_nothing_up(tmp_path):
     deadlines = {"upload": 12, "relay": 2, "resolve": 600}
     with Hospitals(tmp_path, rounds=2, deadlines=deadlines).deploy() as cluster:
         cluster.start_edges()
+        cluster.tables[1].write_text(cluster.tables[1].read_text().replace(",O,", ",AB,"))
         for name in cluster.clients[:3]:
             cluster.start_client(name)
             cluster.await_log(name, "waiting for `fl-chain schema`")
+        assert "'AB' in the column 'Blood-Group'" in cluster.said("client1")
         assert "needs 4, and client3, client4, client5 sent nothing" in cluster.agree(fails=True)
 
         cluster.start_client("client5", "--set", "privacy.epsilon=8")
