@@ -214,9 +214,14 @@ class FlowerSettings(Section):
 
 
 class WatermarkSettings(Section):
-    method: Annotated[Literal["least-norm", "step-by-step", "mixed"], _lower] = "least-norm"
+    method: Annotated[Literal["spread", "least-norm", "step-by-step", "mixed"], _lower] = "spread"
     strength: Number = Field(default=1.5, gt=0)
     triggers: Count | None = Field(default=None, ge=1, le=1000)
+
+    @property
+    def changes_training(self) -> bool:
+        """Whether the method goes into the training steps. The others add to a finished update."""
+        return self.method in ("step-by-step", "mixed")
 
 
 class LeakageSettings(Section):
@@ -444,8 +449,8 @@ class Settings(Section):
                 "privacy.epsilon cannot cover leakage.kappa, whose noise is shaped by all the "
                 "examples at once: set only one of them"
             )
-        if self.watermark.method != "least-norm":
+        if self.watermark.changes_training:
             raise InputError(
                 f"privacy.epsilon cannot cover watermark.method={self.watermark.method}, which "
-                "changes the training steps: use least-norm"
+                "changes the training steps: use spread"
             )

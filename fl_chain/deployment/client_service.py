@@ -20,7 +20,7 @@ from fl_chain.deployment.output import save_output
 from fl_chain.deployment.party import Party
 from fl_chain.deployment.sizes import weights_by_size
 from fl_chain.deployment.training import client_statistics, client_workload, owners_workload
-from fl_chain.deployment.watermarks import bound_hash, own_key
+from fl_chain.deployment.watermarks import bound_hash, news_of_mark, own_key
 from fl_chain.errors import ChainError, InputError, Refusal, UnusableUpdate
 from fl_chain.files import FileBlob
 from fl_chain.learning.randomness import secret, seeded
@@ -331,6 +331,8 @@ class _Participant:
                 self._private.rounds = max(settings.rounds, status.models)
             update = local_update(self._site, model, settings.seed, self.id, status.commits)
             self._trained = status.invitation, update
+            if self._key and (learner := workload.learner):
+                logger.info("%s", news_of_mark(self._party, self._key, learner, model, status))
             if self._accountant:
                 logger.info("%g nats of each example are let out so far", self._accountant.spent)
             if account := self._private and self._private.account:

@@ -1,17 +1,23 @@
 """A deployed client's watermark."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from fl_chain.chain.state import Status
 from fl_chain.chain.watermarks import Mark, holder_of
 from fl_chain.config.settings import Settings
 from fl_chain.deployment.keys import passphrase
 from fl_chain.deployment.party import Party
 from fl_chain.deployment.training import client_workload
 from fl_chain.errors import InputError
+from fl_chain.learning.learner import Learner
+from fl_chain.protocol.model import Model
 from fl_chain.training.protections import new_key
 from fl_chain.watermark.key import Key
 from fl_chain.watermark.key_file import OwnedKey, load_key, save_key
+from fl_chain.watermark.outlook import outlook
+from fl_chain.watermark.verification import verify
 from fl_chain.watermark.version1 import Version1Key
 
 
@@ -50,3 +56,14 @@ def bound_hash(party: Party, key: Key) -> Callable[[], bytes | None]:
     watermarks = holder_of(party.contract, key.owner, key.root)
     mark = watermarks.find(key.owner, key.root)
     return lambda: binding.model_hash if (binding := watermarks.binding(mark)) else None
+
+
+def news_of_mark(party: Party, key: Key, learner: Learner, model: Model, status: Status) -> str:
+    """Says how the key's mark stands in `model`, which is the one that `status` names."""
+    watermarks = holder_of(party.contract, key.owner, key.root)
+    if (binding := watermarks.binding(watermarks.find(key.owner, key.root))) is None:
+        return "the mark waits for the next model, which fixes its labels"
+    found = verify(partial(learner.outputs, learner.load(model)), key, binding.model_hash)
+    # Rounds that were aborted since then count as marked, which only makes the estimate longer.
+    first = max(status.commits - (status.round - 1 - binding.round), 1) + 1
+    return f"the mark, at p = {found.p_value:.0e}, {outlook(found.p_value, first, status.commits)}"

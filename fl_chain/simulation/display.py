@@ -13,6 +13,7 @@ from fl_chain.protocol.draw import chance_of_more
 from fl_chain.simulation.records import RoundRecord, Run, best_of
 from fl_chain.simulation.result import list_by
 from fl_chain.simulation.settings import SimulationSettings
+from fl_chain.simulation.watermarks import news_of_marks
 from fl_chain.training.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -90,8 +91,8 @@ class Display:
         parts += record.shown()
         if record.backdoor is not None:
             parts.append(f"backdoor {record.backdoor:6.2%}")
-        if record.trigger_accuracy is not None:
-            parts.append(f"triggers {record.trigger_accuracy:.0%}")
+        if record.mark_p_value is not None:
+            parts.append(f"triggers {record.trigger_accuracy:.0%}  p {record.mark_p_value:.0e}")
         if record.leakage is not None:
             parts.append(f"leakage {record.leakage:.3g} nats")
         if record.epsilon is not None:
@@ -109,6 +110,8 @@ class Display:
         self.print("  ".join(parts) + list_by(record.reasons))
         if self._settings.validation:
             self.print(f"  validation: {record.validation or 'too few sites answered'}")
+        if news := news_of_marks(record, total):
+            self.print(news)
 
     def finish(self, run: Run) -> None:
         """Prints the final scores, and where the run is saved."""
@@ -123,8 +126,7 @@ class Display:
                 self.print("the last model is the best, so more rounds may give a better one")
         if run.owners:
             verified = sum(owner["verified"] for owner in run.owners)
-            advice = "" if verified == len(run.owners) else ": marks need more rounds"
-            self.print(f"{verified} of {len(run.owners)} watermarks verify{advice}")
+            self.print(f"{verified} of {len(run.owners)} watermarks verify")
         if run.folder:
             self.print(f"saved in {run.folder}")
             if self._settings.private:

@@ -63,7 +63,7 @@ class AttackKeywords(TypedDict, total=False):
 
 class WatermarkKeywords(TypedDict, total=False):
     owners: int
-    method: Literal["least-norm", "step-by-step", "mixed"]
+    method: Literal["spread", "least-norm", "step-by-step", "mixed"]
     strength: float
     triggers: int | None
 

@@ -24,6 +24,7 @@ class RoundRecord(Scores):
     round: int
     backdoor: float | None = None
     trigger_accuracy: float | None = None
+    mark_p_value: float | None = None
     leakage: float | None = None
     epsilon: float | None = None
     validation: Validation | None = None

@@ -52,10 +52,14 @@ class SimulationSettings(Settings):
 
     def continuing(self, stored: Mapping[str, Any]) -> Self:
         """These settings for a run that has `stored` its own. Where they say nothing, it keeps the
-        momentum, the sizes, the f and the validation that it had; version 1 had other defaults."""
+        momentum, sizes, f, validation and method of marking that it had; version 1 had other
+        defaults."""
         kept: dict[str, Any] = {"server": self.server.continuing(stored.get("server.momentum", 0))}
         if self.validation is None:
             kept["validation"] = stored.get("validation", 0)
+        if "method" not in self.watermark.model_fields_set:
+            method = stored.get("watermark.method", self.watermark.method)
+            kept["watermark"] = self.watermark.model_copy(update={"method": method})
         if self.sizes is None:
             kept["sizes"] = _sizes(stored.get("sizes", "equal"))
         if self.hostile_clients is None and (self.invited or self.clients) == 5:

@@ -165,6 +165,7 @@ class Trainer:
                 scores["backdoor"] = learner.test(model, triggered).accuracy
         if found := self.findings(model):
             scores["trigger_accuracy"] = fmean(mark["hits"] / mark["triggers"] for mark in found)
+            scores["mark_p_value"] = max(mark["p_value"] for mark in found)
         return scores | {"leakage": max((a.spent for a in self._accountants), default=None)}
 
     def _hostile_updates(

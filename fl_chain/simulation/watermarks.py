@@ -10,10 +10,12 @@ from fl_chain.errors import InputError
 from fl_chain.protocol.parameters import Address, ClientId
 from fl_chain.runs import SECRETS, read_summary
 from fl_chain.simulation.federation import LocalFederation
+from fl_chain.simulation.records import RoundRecord
 from fl_chain.simulation.settings import SimulationSettings
 from fl_chain.training.protections import new_key
 from fl_chain.training.workload import Workload
 from fl_chain.watermark.key_file import OwnedKey, load_key, save_key
+from fl_chain.watermark.outlook import outlook
 from fl_chain.watermark.verification import Predict, findings
 
 
@@ -46,6 +48,15 @@ def enrol_owners(
                 watermarks.register(identity, client, key.root, key.triggers, key.classes)
         owners.append(owned)
     return owners
+
+
+def news_of_marks(record: RoundRecord, rounds: int) -> str | None:
+    """A line on the weakest mark, after rounds 5, 10, 20, 40 and so on, and after the last."""
+    fifths, rest = divmod(record.round, 5)
+    is_due = record.round == rounds or (rest == 0 and fifths.bit_count() == 1)
+    if record.mark_p_value is None or not is_due:
+        return None
+    return f"the weakest mark {outlook(record.mark_p_value, 2, record.round)}"
 
 
 def owners_in(folder: Path) -> tuple[list[OwnedKey], bytes]:

@@ -16,8 +16,10 @@ from fl_chain.learning.privacy.private_site import PrivateSite
 from fl_chain.learning.sites import DatasetSite, Site
 from fl_chain.protocol.parameters import Address
 from fl_chain.training.workload import Workload
+from fl_chain.watermark import spread
 from fl_chain.watermark.key import Key, default_triggers
-from fl_chain.watermark.marking import MarkingSite, key_shape
+from fl_chain.watermark.marking import MarkingSite, input_and_classes
+from fl_chain.watermark.version1 import Version1Key
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,23 @@ def protect(
         site = NoisySite(site, budget, folder)
         accountant = site.accountant
     if mark:
-        given, learner = settings.watermark, workload.learner
-        if learner is None:
-            raise InputError("a watermark needs the model as a torch module")
-        own_training = settings.train.function or settings.train.step or settings.flower.client
-        if given.method != "least-norm" and own_training:
-            raise InputError(f"watermark.method={given.method} needs the built-in training")
-        site = MarkingSite(site, learner, mark.key, mark.bound_hash, given.method, given.strength)
+        site = _marking_site(site, workload, settings, mark)
     return ProtectedSite(site, accountant, private)
+
+
+def _marking_site(site: Site, workload: Workload, settings: Settings, mark: Marking) -> Site:
+    learner, method = workload.learner, settings.watermark.method
+    if learner is None:
+        raise InputError("a watermark needs the model as a torch module")
+    own_training = settings.train.function or settings.train.step or settings.flower.client
+    if settings.watermark.changes_training and own_training:
+        raise InputError(f"watermark.method={method} needs the built-in training")
+    if method == "spread" and isinstance(mark.key, Version1Key):
+        method = "least-norm"  # only hits count for such a key
+    given = site, learner, mark.key, mark.bound_hash
+    if method == "spread":
+        return spread.SpreadSite(*given, settings.watermark.strength)
+    return MarkingSite(*given, method, settings.watermark.strength)
 
 
 def _private_site(
@@ -120,7 +131,10 @@ def new_key(workload: Workload, settings: Settings, owner: Address) -> Key:
     examples = workload.test if workload.test is not None else max(own, key=len, default=None)
     if workload.learner and workload.learner.objective is None and examples is not None:
         workload.learner.infer_objective(examples)
-    shape, classes = key_shape(workload.learner, examples)
-    convolves = any(tensor.ndim > 2 for tensor in workload.whole(workload.first).tensors.values())
-    triggers = settings.watermark.triggers or default_triggers(classes)
-    return Key(owner, shape, classes, triggers, "squares" if convolves else "specks")
+    one, classes = input_and_classes(workload.learner, examples)
+    if settings.watermark.method == "spread":
+        triggers, pattern = spread.TRIGGERS, "signed-checks" if one.min() < 0 else "checks"
+    else:
+        convolves = any(t.ndim > 2 for t in workload.whole(workload.first).tensors.values())
+        triggers, pattern = default_triggers(classes), "squares" if convolves else "specks"
+    return Key(owner, tuple(one.shape), classes, settings.watermark.triggers or triggers, pattern)

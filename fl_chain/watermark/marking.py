@@ -1,5 +1,5 @@
-"""Teaches the model a mark owner's triggers, by one of three methods that docs/watermarks.md
-compares."""
+"""Has the model learn a few triggers by heart, by one of three methods that docs/watermarks.md
+compares with the default."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ _RISE, _MAX_MARGIN = 1, 12
 # once, and keep no mark.
 _CONVOLUTION_SCALE = 0.1
 # The mark is also taught to a copy of the model pruned to this fraction of its parameters.
-_KEPT_WHEN_PRUNED = 0.3
+KEPT_WHEN_PRUNED = 0.3
 _DAMPING = 0.01
 # The sum dilutes an update by about the number of clients, so a short change may be stretched by up
 # to this factor.
@@ -60,7 +60,7 @@ class MarkingSite:
             task = self.site.train(model, number)
             parts = [(self._least_norm(model, *triggers), self.strength, _MAX_STRETCH)]
             parts.append((self._levelling(model), _LEVELLING * self.strength, 1))
-            return _add_to_task(task, parts)
+            return add_to_task(task, parts)
         with self.learner.with_hooks(*self._training_hooks(*triggers)):
             return self.site.train(model, number)
 
@@ -93,7 +93,7 @@ class MarkingSite:
         mark owner has only a small fraction of the weight.
         """
         learner, rows, margins = self.learner, [], []
-        for variant in (model.tensors, keep_largest(model, _KEPT_WHEN_PRUNED)):
+        for variant in (model.tensors, keep_largest(model, KEPT_WHEN_PRUNED)):
             module = learner.load(model)
             state.load(module, variant, strict=False)
             pruned = variant is not model.tensors
@@ -146,7 +146,7 @@ def _in_form_of(targets: Tensor, labels: Tensor) -> Tensor:
     return labels.to(targets.dtype).reshape(-1, *targets.shape[1:])
 
 
-def _add_to_task(task: Floats, parts: Sequence[tuple[Floats, float, float]]) -> Floats:
+def add_to_task(task: Floats, parts: Sequence[tuple[Floats, float, float]]) -> Floats:
     """Adds parts to the task's update, and scales the sum back to that update's length, so that the
     rule sees an ordinary norm.
 
@@ -160,15 +160,15 @@ def _add_to_task(task: Floats, parts: Sequence[tuple[Floats, float, float]]) -> 
     return joined * (length / float(np.linalg.norm(joined))) if length else task
 
 
-def key_shape(learner: Learner | None, examples: Examples | None) -> tuple[tuple[int, ...], int]:
-    """Returns what a `Key` needs to know of a task: the shape of an input, and the count of
-    classes. Raises `InputError` if the task cannot carry a mark."""
+def input_and_classes(learner: Learner | None, examples: Examples | None) -> tuple[Tensor, int]:
+    """Returns what a `Key` needs to know of a task: one input, and the count of classes. Raises
+    `InputError` if the task cannot carry a mark."""
     objective = learner and learner.objective
     if objective and objective.classes and examples is not None and len(examples):
         inputs, targets = examples.batch(torch.arange(1))
         one_class = targets.numel() == 1 or (not objective.binary and targets.ndim == 2)
         if isinstance(inputs, Tensor) and inputs.is_floating_point() and one_class:
-            return tuple(inputs.shape[1:]), objective.classes
+            return inputs[0], objective.classes
     raise InputError(
         "a watermark needs a classifier of images or features, and examples to try it on"
     )

@@ -32,6 +32,10 @@ _PATTERNS = {
     # To learn by heart. A dense layer tells single pixels apart best; convolutions blur those.
     "specks": _Pattern(1, 0.1),
     "squares": _Pattern(3, 0.3),
+    # To lean on. Images have little this fine, so training neither builds nor undoes an answer to
+    # it. The first is for pixels from 0 to 1, and the second for standardised ones.
+    "checks": _Pattern(2, 0.5, 0, 0.25, chequered=True),
+    "signed-checks": _Pattern(2, 0.5, -_FEATURE_SIZE, _FEATURE_SIZE, chequered=True),
 }
 
 

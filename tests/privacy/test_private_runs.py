@@ -202,7 +202,7 @@ class Flower:
         ("Flower client", linear, {"flower.client": "app:client_fn"}),
         ("leave out ray", linear, {"ray": "127.0.0.1:1"}),
         ("set only one", linear, {"leakage.kappa": 5}),
-        ("use least-norm", linear, {"watermark.method": "mixed"}),
+        ("use spread", linear, {"watermark.method": "mixed"}),
         ("greater than 0", linear, {"privacy.epsilon": 0}),
         ("no noise gives", linear, {"privacy.epsilon": 1e-4}),
         ("less than 1", linear, {"privacy.delta": 1}),
