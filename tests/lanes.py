@@ -13,6 +13,7 @@ import pytest
 TESTS = Path(__file__).parent
 # Folders and files, roughly the longest first. A single test takes `@pytest.mark.slow` instead.
 SLOW = (
+    "test_readme.py",
     "deployment/test_deployment.py",
     "installed",
     "deployment/test_whole_job.py",

@@ -58,7 +58,7 @@ class SimulationSettings(Settings):
         if self.validation is None:
             kept["validation"] = stored.get("validation", 0)
         if "method" not in self.watermark.model_fields_set:
-            method = stored.get("watermark.method", self.watermark.method)
+            method = stored.get("watermark.method", "least-norm")
             kept["watermark"] = self.watermark.model_copy(update={"method": method})
         if self.sizes is None:
             kept["sizes"] = _sizes(stored.get("sizes", "equal"))

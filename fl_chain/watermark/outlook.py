@@ -24,7 +24,8 @@ def outlook(p_value: float, first: int, now: int) -> str:
         return "has only just begun"
 
     def round_of(goal: float) -> int:
-        return now + ceil(had * ((_lean(goal) / max(lean, _FIRST_SIGN)) ** (1 / _GROWTH) - 1))
+        needed: float = had * (_lean(goal) / max(lean, _FIRST_SIGN)) ** (1 / _GROWTH)
+        return now + ceil(needed - had)
 
     if lean < _FIRST_SIGN:
         return f"does not show yet: expect it to need more than {round_of(THRESHOLD)} rounds"

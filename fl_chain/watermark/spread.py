@@ -90,7 +90,7 @@ class SpreadSite:
     def _lean(self, module: nn.Module, labels: Tensor) -> tuple[float, list[Tensor]]:
         """Returns by how many standard deviations the labels' scores lie above chance, and the
         gradient of that. It runs a batch at a time, so that memory is as in training."""
-        batches = torch.from_numpy(self.key.inputs).split(_BATCH)
+        batches = torch.split(torch.from_numpy(self.key.inputs), _BATCH)
         with torch.no_grad():
             scores = torch.cat([self._scores(module, batch) for batch in batches])
         centred = scores.requires_grad_() - scores.mean(0)
@@ -100,7 +100,7 @@ class SpreadSite:
         (by_score,) = torch.autograd.grad(lean, scores)
 
         slopes = [torch.zeros_like(p, dtype=torch.float32) for p in self.learner.trainable]
-        for batch, weights in zip(batches, by_score.split(_BATCH), strict=True):
+        for batch, weights in zip(batches, torch.split(by_score, _BATCH), strict=True):
             found = self.learner.dense_gradients((self._scores(module, batch) * weights).sum())
             slopes = [slope + part for slope, part in zip(slopes, found, strict=True)]
         return lean.item(), slopes

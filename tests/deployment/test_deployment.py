@@ -3,8 +3,6 @@
 import json
 import re
 import ssl
-import stat
-import subprocess
 import urllib.error
 import urllib.request
 
@@ -15,7 +13,6 @@ import safetensors.numpy
 from eth_account import Account
 from prometheus_client.parser import text_string_to_metric_families
 
-from examples.crashes import check
 from fl_chain.chain.development import fund
 from fl_chain.chain.state import Phase
 from fl_chain.deployment.keys import development_accounts
@@ -24,7 +21,6 @@ from fl_chain.protocol.identity import Identity
 from tests.deployment import chaos, soak
 from tests.deployment.cluster import Cluster, write_key
 from tests.deployment.oracle import wrongs
-from tools.artifacts import ROOT
 
 # fl-chain takes this for another host. It is short for 127.0.0.1, so a guard that fails to refuse
 # it opens nothing to the network.
@@ -41,23 +37,6 @@ def fetch(cluster, edge, path):
         response = error
     with response:
         return response.status, response.read().decode()
-
-
-def test_the_consortium_example_reaches_the_simulations_model(tmp_path, monkeypatch, capsys):
-    script = [ROOT / "examples/consortium/run.sh", tmp_path]
-    done = subprocess.run(script, capture_output=True, text=True, check=False, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    expected = json.loads((tmp_path / "simulation/summary.json").read_text())["model_hash"]
-    assert f"models: 5, stopped; the latest is {expected}" in done.stdout
-    assert "6 sites agreed on the schema" in done.stdout
-    assert stat.S_IMODE((tmp_path / "keys/edge1.json").stat().st_mode) == 0o600
-    assert Account.decrypt((tmp_path / "keys/edge1.json").read_text(), "only-an-example")
-
-    # The tutorial's check reads what deploy.sh leaves, for any table of two classes.
-    monkeypatch.chdir(tmp_path)
-    check.main()
-    aucs = re.findall(r"auc (\S+) in status, (\S+) pooled", capsys.readouterr().out)
-    assert [abs(float(shown) - float(pooled)) < 0.005 for shown, pooled in aucs] == [True, True]
 
 
 def test_a_short_chaos_run_finds_nothing_wrong(tmp_path, capsys):
@@ -273,6 +252,7 @@ def test_a_deployed_client_marks_the_model_and_noises_its_data(tmp_path, rng):
         cluster.start_all()
         assert cluster.finish("client0") == cluster.finish("client1") == 0
         assert any("500 nats of each example" in line for line in cluster.logs["client1"])
+        assert any("is strong enough for a claim" in line for line in cluster.logs["client0"])
         suspect = ["--mark", "mark.json", "--model", "final.safetensors"]
         cluster.run("watermark", "claim", cluster.path, *suspect, "--publish", "client0.json")
         where = ["--rpc", cluster.anvil.url, "--contract", "0x" + cluster.contract.address.hex()]

@@ -88,7 +88,7 @@ def test_a_training_function_gets_both_in_its_third_argument(given, factors):
     assert list(seen.values()) == [(pytest.approx(2 * f, abs=1e-5), 0.3) for f in factors]
 
 
-@pytest.mark.parametrize("method", ["least-norm", "step-by-step", "mixed"])
+@pytest.mark.parametrize("method", ["spread", "least-norm", "step-by-step", "mixed"])
 def test_a_mark_owner_trains_with_both(method):
     marks = {"owners": 2, "method": method, "triggers": 4}
     run = train(linear, watermark=marks, train={"proximal": 0.1, "schedule": "cosine"})

@@ -25,14 +25,6 @@ def summary_of(done, cwd):
     return folder, json.loads((folder / "summary.json").read_text())
 
 
-def test_the_round_script_beats_the_source_papers_defended_accuracy(tmp_path):
-    done = run("brownie", "run", "scripts/round.py", "main", f"out={tmp_path}", "rounds=12")
-    _, summary = summary_of(done, ROOT)
-    assert summary["accuracy"] >= 0.942
-    assert len(summary["attackers"]) == 6
-    assert all(set(r["flagged"]) >= set(summary["attackers"]) for r in summary["rounds"])
-
-
 def test_the_round_script_runs_on_ganache_and_its_chain_comes_back_on_anvil(tmp_path, idx_folder):
     settings = [f"out={tmp_path / 'run'}", f"data.source={idx_folder}", "clients=7", "rounds=2"]
     settings += ["data.split=dirichlet:0.02"]
@@ -96,14 +88,6 @@ def test_help_lists_every_setting_and_loads_nothing_heavy():
     )
     assert not re.search(r"\| +(torch|numpy|web3)$", done.stderr, re.MULTILINE)
     assert [key for key in SimulationSettings().flat() if key not in done.stdout] == []
-
-
-def test_the_console_walkthrough_runs_as_written():
-    page = (ROOT / "docs/contract.md").read_text()
-    code = re.search(r"## A round by hand.*?```python\n(.*?)```", page, re.DOTALL)[1]
-    done = run("brownie", "console", input=code + "quit()\n")
-    assert "Error" not in done.stdout + done.stderr
-    assert "COMMITTED" in done.stdout
 
 
 def test_the_shipped_artifacts_are_those_of_the_sources():

@@ -106,11 +106,14 @@ def test_a_secret_gives_the_same_key_for_ever():
         "61f9a1dd54fe0f6e",
         "1f8755569ded23bd",
     ]
+    forms += [((2, 7, 8), "checks"), ((2, 7, 8), "signed-checks")]
     new = [Key(b"\x01" * 20, shape, 10, 5, name, bytes(32)) for shape, name in forms]
     assert [keccak(key.root + key.inputs.tobytes()).hex()[:8] for key in new] == [
         "4a4659bd",
         "677ff91d",
         "1df84696",
+        "41466b40",
+        "2b0e2f38",
     ]
 
 
