@@ -113,15 +113,15 @@ def test_a_mark_begins_gently_and_stops_when_it_is_strong(spreading, monkeypatch
     ("p_value", "first", "now", "said"),
     [
         (1.0, 2, 2, "has only just begun"),
-        (0.4, 2, 20, "does not show yet: expect it to need more than 105 rounds"),
+        (0.4, 2, 20, "does not show yet: expect it to need more than 106 rounds"),
         (
             1e-6,
             2,
             10,
             "verify by about round 15, and be strong enough for a claim by about round 23",
         ),
-        (1e-6, 104, 110, "verify by about round 115,"),
-        (1e-15, 2, 20, "verifies, and should be strong enough for a claim by about round 27"),
+        (1e-6, 104, 110, "verify by about round 116,"),
+        (1e-15, 2, 20, "verifies, and should be strong enough for a claim by about round 28"),
         (1e-30, 2, 20, "verifies, and is strong enough for a claim"),
     ],
 )
