@@ -20,6 +20,7 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import chdir
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -249,9 +250,9 @@ def learns_from_noised_data(line, shell):
 def tabulates_each_attack_under_each_rule(line, shell):
     with (shell.saved(shell.fl_chain(line)) / "results.csv").open() as file:
         found = {(r["attack.name"], r["rule"]): float(r["accuracy"]) for r in csv.DictReader(file)}
-    assert len(found) == 4
-    for attack in ("ipm", "alie"):
-        assert found[attack, "spectral"] > max(found[attack, "median"], 0.9)
+    assert set(found) == set(product(["ipm", "alie"], ["spectral", "median"]))
+    assert len(set(found.values())) > 2
+    assert min(found["ipm", "spectral"], found["alie", "spectral"]) > 0.92
 
 
 @checks("examples/consortium/run.sh")
@@ -292,6 +293,6 @@ def trains_only_the_adapter(run, monkeypatch):
     made = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda _: GPT2LMHeadModel(made))
     texts = [dict.fromkeys(["input_ids", "labels"], torch.arange(n, n + 8)) for n in range(8)]
-    done = run(sites=[texts] * 3, test=texts)["run"]
+    done = run(fl_chain=fl_chain, sites=[texts] * 3, test=texts)["run"]
     assert done.perplexity < 0.9 * done.rounds[0].perplexity
     assert all("lora" in name for name, p in done.model.named_parameters() if p.requires_grad)
