@@ -188,9 +188,10 @@ def serves_the_rounds(line, shell):
 
 @checks("fl-chain audit runs/RUN")
 def passes_every_round(line, shell):
-    first, checked, last = shell.fl_chain(line, RUN=shell.run).splitlines()
-    assert first.endswith("5 rounds, 5 models")
-    assert ("100 signatures" in checked, last) == (True, "audit passed")
+    said = shell.fl_chain(line, RUN=shell.run)
+    for part in ("5 rounds, 5 models", "5 verdicts by the rule", "was committed in round 5"):
+        assert part in said
+    assert said.endswith("audit passed\n")
 
 
 @checks("fl-chain predict runs/RUN FILE")
