@@ -281,8 +281,13 @@ def learns_from_a_file_for_each_site(run, _):
     for site in range(6):
         lines = [header.replace("diagnosis", "outcome"), *rows[site::6]]
         Path(f"sites/{site}.csv").write_text("\n".join(lines))
-    done = run()["run"]
-    assert (done.clients, done.accuracy > 0.9, done.auc > 0.97) == (6, True, True)
+    shutil.copy("sites/0.csv", "new_patients.csv")
+    names = run()
+    assert (names["run"].clients, names["run"].auc > 0.97) == (6, True)
+    assert 1 <= names["run"].best_round <= 10
+    with Path("new_patients.csv").open() as file:
+        outcomes = [row["outcome"] for row in csv.DictReader(file)]
+    assert (np.array(names["predictions"]["prediction"].to_pylist()) == outcomes).mean() > 0.9
 
 
 @checks("get_peft_model(")
