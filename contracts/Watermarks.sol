@@ -102,19 +102,16 @@ contract Watermarks {
         _checkBinding(mark.afterRound, binding);
         if (!_belongsTo(mark, reveal)) revert WrongReveal(reveal.first, reveal.seeds.length);
         found = new uint256[](reveal.seeds.length);
+        bytes memory drawn = abi.encode(mark.root, mark.triggers, mark.classes, binding.modelHash);
         for (uint256 i = 0; i < found.length; ++i) {
-            bytes32 draw = keccak256(
-                abi.encode(
-                    mark.root, mark.classes, binding.modelHash, reveal.first + i, reveal.seeds[i]
-                )
-            );
+            bytes32 draw = keccak256(abi.encodePacked(drawn, reveal.first + i, reveal.seeds[i]));
             found[i] = uint256(draw) % mark.classes;
         }
     }
 
     /// @notice The hash of a trigger's leaf in a mark's Merkle tree.
     /// @dev It covers the mark owner, so a copied root is of no use to anyone else. A node hashes
-    /// two words, a leaf four and a label five, so none passes for another.
+    /// two words, a leaf four and a label six, so none passes for another.
     function leaf(address owner, uint256 index, bytes32 form, bytes32 seed)
         public
         pure

@@ -34,10 +34,11 @@ def leaves_of(owner: Address, form: bytes, first: int, seeds: Sequence[bytes]) -
 
 
 def labels_of(
-    root: bytes, classes: int, model_hash: bytes, first: int, seeds: Sequence[bytes]
+    root: bytes, triggers: int, classes: int, model_hash: bytes, first: int, seeds: Sequence[bytes]
 ) -> list[int]:
-    """Derives the labels of the triggers from the index `first` on, as the contract does."""
-    draws = (hash_words(root, classes, model_hash, *place) for place in enumerate(seeds, first))
+    """Derives the labels of a mark's triggers from the index `first` on, as the contract does."""
+    mark = root, triggers, classes, model_hash
+    draws = (hash_words(*mark, *place) for place in enumerate(seeds, first))
     return [int.from_bytes(draw, "big") % classes for draw in draws]
 
 
@@ -77,7 +78,7 @@ class Key:
     def labels(self, model_hash: bytes) -> list[int]:
         """Returns the class that a marked model favours on each trigger. `model_hash` is the first
         that a round committed after the mark's registration."""
-        return labels_of(self.root, self.classes, model_hash, 0, self.seeds)
+        return labels_of(self.root, self.triggers, self.classes, model_hash, 0, self.seeds)
 
     @property
     def root(self) -> bytes:

@@ -65,7 +65,7 @@ class Triggers:
         end = self.first + len(self)
         if end > mark.triggers or merkle.root_from(leaves, self.first, self.proof) != mark.root:
             raise FalseClaim(f"triggers {self.first} to {end - 1} are not those of mark {mark.id}")
-        return labels_of(mark.root, mark.classes, model_hash, self.first, self.seeds)
+        return labels_of(mark.root, mark.triggers, mark.classes, model_hash, self.first, self.seeds)
 
     def choices(self, mark: Mark) -> int:
         """Weighs the claimant's choice of these triggers, and its tries that are on no record. Half

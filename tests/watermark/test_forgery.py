@@ -214,12 +214,21 @@ def test_a_claimant_who_knows_the_models_hash_beforehand_cannot_fit_its_triggers
 
     def hits():
         root = merkle.levels_of(leaves_of(key.owner, FORM.hash, 0, seeds))[-1][0]
-        return np.equal(labels_of(root, 10, known, 0, seeds), answers(FORM.triggers(seeds)))
+        return np.equal(labels_of(root, 40, 10, known, 0, seeds), answers(FORM.triggers(seeds)))
 
     for index in range(15):
         while not hits()[index]:
             seeds[index] = rng.bytes(32)
     assert hits()[:14].sum() < 7
+
+
+def test_a_mark_that_is_registered_otherwise_gets_other_labels(rng):
+    """Or a chain's maker could see the labels first, and then state a count that costs less."""
+    root, known, seeds = rng.bytes(32), rng.bytes(32), [rng.bytes(32)] * 100
+    usual = np.array(labels_of(root, 200, 10, known, 0, seeds))
+    for triggers, classes in ((100, 10), (200, 20)):
+        other = np.array(labels_of(root, triggers, classes, known, 0, seeds))
+        assert (other % 10 == usual).sum() < 25
 
 
 def test_only_the_first_model_after_the_registration_fixes_the_labels(court, rng):
