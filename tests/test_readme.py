@@ -19,7 +19,7 @@ import stat
 import subprocess
 import sys
 import urllib.request
-from contextlib import chdir
+from contextlib import chdir, redirect_stdout
 from itertools import product
 from pathlib import Path
 
@@ -29,6 +29,7 @@ import torch
 from eth_account import Account
 
 import fl_chain
+from examples.crashes import check as tutorial_check
 from tests.commands import command
 from tools.artifacts import ROOT
 
@@ -262,8 +263,15 @@ def reaches_the_simulations_model(line, shell):
     folder = Path(re.search("its own rows, in (.*)", said)[1])
     expected = json.loads((folder / "simulation/summary.json").read_text())["model_hash"]
     assert f"models: 5, stopped; the latest is {expected}" in said
-    assert stat.S_IMODE((folder / "edge1.json").stat().st_mode) == 0o600
-    assert Account.decrypt((folder / "edge1.json").read_text(), "only-an-example")
+    assert stat.S_IMODE((folder / "keys/edge1.json").stat().st_mode) == 0o600
+    assert Account.decrypt((folder / "keys/edge1.json").read_text(), "only-an-example")
+    assert "6 sites agreed on the schema" in said
+
+    # The tutorial's check reads what deploy.sh leaves, for any table of two classes.
+    with chdir(folder), redirect_stdout(io.StringIO()) as printed:
+        tutorial_check.main()
+    aucs = re.findall(r"auc (\S+) in status, (\S+) pooled", printed.getvalue())
+    assert [abs(float(shown) - float(pooled)) < 0.005 for shown, pooled in aucs] == [True, True]
 
 
 @checks("fl_chain.LocalFederation(")

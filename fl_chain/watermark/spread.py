@@ -42,9 +42,7 @@ def warm_up(number: int) -> float:
 class SpreadSite:
     """Wraps a site so that its updates also make the model lean towards the labels of `key`.
 
-    `bound` returns the model hash that fixes the labels, or None until there is one; till then the
-    site trains as usual. `strength` is the length of the mark's part of an update, relative to the
-    task's.
+    Its fields mean what those of `MarkingSite` do.
     """
 
     site: Site
