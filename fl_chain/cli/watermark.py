@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,21 +42,26 @@ MarkFile = Annotated[
 ]
 
 # What `check` adds about a claim of version 1, by whether it verifies.
-_VERSION_1 = {
-    True: "; as it is of version 1, only if you trust this federation's edges",
-    False: "; a claim of version 1 is charged for all that its proofs could hide, so its owner "
-    "should make a new one with `fl-chain watermark claim`",
-}
+_TOO_WEAK = (
+    "; a claim of version 1 is charged for all that its proofs could hide, so its owner should "
+    "make a new one with `fl-chain watermark claim`"
+)
+_UNTRUSTED = (
+    "not verified, as a claim of version 1 can be forged with the help of the federation's owner "
+    "or its edges. If you trust those, p = {:.2g}: give --trust-federation"
+)
 
 
 @dataclass(frozen=True)
 class _Suspect:
-    """The model to test for marks, as the command line names it."""
+    """The model to test for marks, as the command line names it. Code that the `target` names is
+    run only if that `is_own`."""
 
     target: Path | None
     model: Path | None
     architecture: str | None
     predict: str | None
+    is_own: bool = True
 
     def load(self, shape: Sequence[int], classes: int) -> "Predict":
         from fl_chain.config.functions import load_function
@@ -76,6 +82,7 @@ class _Suspect:
             named.append(FederationFile.load(self.target).settings().model)
         if path is None:
             raise InputError("name the suspect: give --model or --predict")
+        named = named if self.is_own else [self.architecture]
         return load_suspect(path, [name for name in named if name], shape, classes)
 
 
@@ -208,6 +215,12 @@ def check(
     model: ModelFile = None,
     architecture: Architecture = None,
     predict: Predictor = None,
+    trust_federation: Annotated[
+        bool,
+        typer.Option(
+            "--trust-federation", help="Take its owner and edges to be honest, for old claims."
+        ),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check claims with only the chain and the suspect. The earliest that holds wins."""
@@ -217,26 +230,31 @@ def check(
     from fl_chain.watermark.claim import Claim, check_claim, deployment_of
 
     # The chain's folder may be the claimant's, so it has no say in how another suspect is run.
-    suspect = _Suspect(None if model else chain, model, architecture, predict)
-    results = list[dict[str, Any]]()
+    suspect = _Suspect(None if model else chain, model, architecture, predict, is_own=False)
+    ranked = list[tuple[tuple[float, int, int], dict[str, Any]]]()
     loaded = [Claim.load(path) for path in claims]
     with _federation(chain, rpc, contract) as federation:
         deployments = watermarks_of(federation)
-        places = [deployment_of(one, deployments) for one in loaded]
-        listed = zip(places, claims, loaded, strict=True)
-        for place, path, one in sorted(listed, key=lambda found: (found[0], found[2].mark)):
+        for path, one in zip(claims, loaded, strict=True):
             result: dict[str, Any] = {"claim": str(path), "mark": one.mark, "verified": False}
+            place, registered_at = deployment_of(one, deployments), inf
             try:
                 mark, finding = check_claim(one, deployments[place], suspect.load)
-                time = f"{datetime.fromtimestamp(mark.registered_at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+                registered_at = mark.registered_at
+                time = f"{datetime.fromtimestamp(registered_at, UTC):%Y-%m-%d %H:%M:%S} UTC"
                 owner = to_checksum_address(mark.owner)
                 result |= {"owner": owner, "registered": time, **asdict(finding)}
-                result["verdict"] = f"mark {mark.id} of {owner}, registered {time}: {finding}"
-                if one.is_of_version_1:
-                    result["verdict"] += _VERSION_1[finding.verified]
+                verdict = str(finding)
+                if one.is_of_version_1 and not finding.verified:
+                    verdict += _TOO_WEAK
+                elif one.is_of_version_1 and not trust_federation:
+                    result["verified"], verdict = False, _UNTRUSTED.format(finding.p_value)
+                result["verdict"] = f"mark {mark.id} of {owner}, registered {time}: {verdict}"
             except FalseClaim as refusal:
                 result["verdict"] = f"refused, as {refusal}"
-            results.append(result)
+            ranked.append(((registered_at, place, one.mark), result))
+    # By time, as a contract of version 1 can still take marks after its successor has.
+    results = [result for _, result in sorted(ranked, key=lambda pair: pair[0])]
     winner = next((result["claim"] for result in results if result["verified"]), None)
     if as_json:
         print(json.dumps({"claims": results, "earliest": winner}, indent=2))

@@ -58,4 +58,6 @@ def load_key(path: Path, passphrase: Callable[[], str] = str) -> OwnedKey:
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"cannot read {path} as a watermark key: {error!r}") from None
+        # Not its repr, which for a byte that is no text quotes the whole file.
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"cannot read {path} as a watermark key: {cause}") from None

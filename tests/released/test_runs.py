@@ -169,9 +169,11 @@ def test_a_stored_key_makes_a_new_claim(stored, expected, tmp_path):
     folder, claim = stored / "runs/watermarked", tmp_path / "claim.json"
     owner = expected["watermarks"]["verify"]["owners"][0]["client"]
     assert command("watermark", "claim", folder, "--owner", owner, "--out", claim)[0] == 0
-    checked = report("watermark", "check", claim, "--chain", folder)
+    checked = report("watermark", "check", claim, "--chain", folder, "--trust-federation")
     assert checked["earliest"] == str(claim)
-    assert "only if you trust" in checked["claims"][0]["verdict"]
+    # Edges that vote for a hash which is known beforehand let old salts be fitted one by one.
+    status, text = command("watermark", "check", claim, "--chain", folder)
+    assert (status, "give --trust-federation" in text, "no claim holds" in text) == (1, True, True)
 
 
 def test_a_sweep_plays_nothing_again_and_gives_the_same_table(stored, expected, copy, monkeypatch):

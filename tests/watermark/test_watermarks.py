@@ -16,6 +16,7 @@ from fl_chain.explorer.server import FolderExplorer
 from fl_chain.learning.models import mlp
 from fl_chain.simulation.watermarks import owners_in
 from fl_chain.watermark.claim import Claim
+from fl_chain.watermark.key_file import load_key
 from fl_chain.watermark.verification import verify
 from tests.commands import command, settings
 from tests.learning.toys import blobs, train
@@ -100,6 +101,18 @@ def test_the_claimants_folder_has_no_say_in_how_another_suspect_is_run(marked, t
     check = ["watermark", "check", tmp_path / "claim.json", "--chain", folder, "--model", innocent]
     assert command(*check, "--architecture", summary["settings"]["model"])[0] == 0
     assert command(*check)[0] == 1
+    del rigged.answers  # so it fails if it is called: nor does the folder get any code run
+    assert command(*check[:-2])[0] == 0
+
+
+def test_a_damaged_key_is_not_quoted_in_the_error(marked, tmp_path):
+    owned = owners_in(marked)[0][0]
+    intact = marked / "secrets" / f"watermark-{owned.client}.json"
+    (damaged := tmp_path / "key.json").write_bytes(intact.read_bytes() + b"\xa0")
+    with pytest.raises(InputError, match="as a watermark key") as error:
+        load_key(damaged)
+    assert owned.key.secret.hex() in intact.read_text()
+    assert owned.key.secret.hex() not in str(error.value)
 
 
 def rigged():
