@@ -181,8 +181,9 @@ def client(
     tallies, train.device, flower.client and flower.node.NAME.
     """
     from fl_chain.config.loading import layers
-    from fl_chain.deployment.client_service import ClientOptions, run_client
+    from fl_chain.deployment.client_service import run_client
     from fl_chain.deployment.output import check_output
+    from fl_chain.deployment.participant import ClientOptions
 
     start_log(verbose)
     party = open_party(file, key, passphrase_file, rpc)

@@ -23,6 +23,7 @@ from fl_chain.config.recipe import (
     Recipe,
 )
 from fl_chain.config.schedules import SCHEDULES
+from fl_chain.config.stop import StopSettings
 from fl_chain.config.validation import (
     Count,
     Function,
@@ -31,6 +32,7 @@ from fl_chain.config.validation import (
     Section,
     as_names,
     builtin,
+    none_by_name,
     validated,
 )
 from fl_chain.errors import InputError
@@ -46,9 +48,6 @@ FLOWER_IS_NOT_COVERED = (
 
 DEFAULT_VALIDATION = 0.15
 _TOPICS = ("schema", "scores")
-_GOALS = {"loss": "min", "perplexity": "min"} | dict.fromkeys(
-    ("accuracy", "auc", "r2", "balanced_accuracy", "average_precision", "recall"), "max"
-)
 
 
 def _split(value: object) -> str:
@@ -96,15 +95,6 @@ def _numbers_or_file(value: Any) -> object:
 
 def _path_as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
-
-
-def _none_by_name(value: object) -> object:
-    return None if str(value).strip().lower() == "none" else value
-
-
-def _score_name(value: object) -> object:
-    name = re.sub("[ -]", "_", str(value).strip().lower())
-    return name if name in _GOALS else value
 
 
 def _topics(value: object) -> tuple[str, ...] | None:
@@ -247,7 +237,7 @@ class LeakageSettings(Section):
 class PrivacySettings(Section):
     """A client's budget of differential privacy for the whole run, and DP-SGD's clipping norm."""
 
-    epsilon: Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(_none_by_name)] = None
+    epsilon: Annotated[Annotated[Number, Field(gt=0)] | None, BeforeValidator(none_by_name)] = None
     delta: Number = Field(default=1e-5, gt=0, lt=1)
     clip: Number = Field(default=4, gt=0)
 
@@ -260,42 +250,6 @@ class PrivacySettings(Section):
     def _check(self) -> Self:
         if self.epsilon is None and self.model_fields_set and not self.declined:
             raise ValueError("it does nothing without privacy.epsilon")
-        return self
-
-
-class StopSettings(Section):
-    """The score that the best model is chosen by, and how many models may follow the best."""
-
-    patience: Annotated[Annotated[Count, Field(ge=1)] | None, BeforeValidator(_none_by_name)] = None
-    metric: Annotated[str | None, BeforeValidator(_score_name)] = None
-    goal: Annotated[Literal["min", "max"] | None, builtin("min", "max")] = None
-
-    @property
-    def is_set(self) -> bool:
-        return self.patience is not None or self.metric is not None
-
-    @property
-    def score(self) -> str:
-        return self.metric or "loss"
-
-    @property
-    def own_score(self) -> str | None:
-        """The score's name, if it is one that the user's own code gives."""
-        return None if self.score in _GOALS else self.score
-
-    @property
-    def maximises(self) -> bool:
-        return (self.goal or _GOALS[self.score]) == "max"
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.own_score and not self.goal:
-            raise ValueError(
-                f"stop.metric={self.score} is none of {', '.join(_GOALS)}: if it is a score of "
-                "your own, set stop.goal to min or max"
-            )
-        if self.goal and self.goal != _GOALS.get(self.score, self.goal):
-            raise ValueError(f"stop.goal={self.goal} would choose the worst {self.score}")
         return self
 
 

@@ -37,6 +37,10 @@ def as_names(value: object) -> tuple[str, ...]:
     return tuple(name for part in parts.split(",") if (name := part.strip().strip("\"'")))
 
 
+def none_by_name(value: object) -> object:
+    return None if str(value).strip().lower() == "none" else value
+
+
 def _not_a_truth_value(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("it should be a number")

@@ -223,18 +223,33 @@ def _run(
             track()
             if options.on_round is not None:
                 options.on_round(records[-1])
-    chosen, best = best_of(records), validating.best
+    run = _result(settings, workload, trainer, records, model, validating.best, options.out)
+    display.finish(run)
+    return run
+
+
+def _result(
+    settings: SimulationSettings,
+    workload: Workload,
+    trainer: Trainer,
+    records: list[RoundRecord],
+    model: Model,
+    best: Model | None,
+    folder: Path | None,
+) -> Run:
+    """What a finished run gives its caller."""
+    chosen = best_of(records)
     # A learner loads every model into its one module.
     best_model = workload.result(best) if best and best.hash != model.hash else None
     best_model = copied(best_model) if isinstance(best_model, nn.Module) else best_model
     owners, last = trainer.findings(model), workload.result(model)
-    run = Run(
+    return Run(
         **records[-1].score_fields(),
         model_hash=model.hash.hex(),
         attackers=trainer.attackers,
         owners=owners,
         clients=settings.clients,
-        folder=options.out,
+        folder=folder,
         model=last,
         schema=workload.schema,
         rounds=records,
@@ -244,8 +259,6 @@ def _run(
         best_round=chosen.round if chosen else None,
         best_threshold=chosen.threshold if chosen else None,
     )
-    display.finish(run)
-    return run
 
 
 def _round(

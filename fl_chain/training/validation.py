@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from fl_chain.config.settings import Settings, StopSettings
+from fl_chain.config.settings import Settings
+from fl_chain.config.stop import StopSettings
 from fl_chain.errors import InputError, Refusal
 from fl_chain.learning.data.schema import Schema
 from fl_chain.learning.examples import DatasetExamples, all_targets
