@@ -41,7 +41,7 @@ interface ITallies is IAggregation {
 
     /// @notice These seats' answers are valid, and their sum may be opened.
     event AnswersAccepted(uint256 indexed round, uint256[] clients);
-    event PanelFixed(uint256 indexed round, address[] clients);
+    event PanelFixed(uint256 indexed round, address[] accounts);
     event ResultVoted(uint256 indexed round, uint256 indexed edge, bytes32 resultHash);
     /// @param commits The scored model's, or 0 for the owner's question.
     event TallyCommitted(uint256 indexed round, uint256 commits, Result result);

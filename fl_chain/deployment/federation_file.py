@@ -163,8 +163,7 @@ class FederationFile:
             )
         if self.plan.chain.contract:  # `deploy` writes these out, which version 1 did not
             kept = {"server": settings.server.continuing()}
-            return settings.model_copy(update=kept).with_validation(
-                by_default=False, of_site=bool(local)
-            )
+            # A site may add a budget to its own copy, and so decline what the others do.
+            return settings.model_copy(update=kept).with_validation(False, of_site=True)
         has_schema = self.plan.declared_schema or self.plan.columns or settings.data.schema_file
         return settings.with_validation(bool(has_schema), of_site=bool(local))

@@ -49,7 +49,7 @@ class Tally(Aggregation):
     def panel(self) -> tuple[Address, ...]:
         """The panel, if this tally fixed it."""
         fixed = self.find("PanelFixed")
-        return tuple(address_from(account) for log in fixed for account in log.args["clients"])
+        return tuple(address_from(account) for log in fixed for account in log.args["accounts"])
 
     @property
     def committed(self) -> dict[str, Any] | None:

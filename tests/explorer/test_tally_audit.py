@@ -123,7 +123,7 @@ TAMPERINGS = {
         "AnswersAccepted", "clients", lambda seats: seats[:3]
     ),
     "voted on other answers": changed("AnswersAccepted", "clients", lambda seats: seats[:5]),
-    "the panel that it fixed is not": changed("PanelFixed", "clients", lambda sites: sites[1:]),
+    "the panel that it fixed is not": changed("PanelFixed", "accounts", lambda sites: sites[1:]),
     "tally 2: it fixed a second panel": a_second_panel,
     "but the answers give the middle of 6 sites": without("PanelFixed"),
     "tally 1: ResultVoted of edge": changed("ResultVoted", "resultHash", flip),

@@ -99,11 +99,12 @@ def test_reproducible_is_refused_on_a_chain_that_is_not_local(tmp_path):
 
 def test_a_budget_in_the_file_is_a_default_and_nothing_to_agree_on(tmp_path):
     with Cluster(tmp_path) as cluster:
-        without = cluster.file.agreed()
+        without = cluster.deploy().file.agreed()
         cluster.path.write_text(cluster.path.read_text() + "\n[privacy]\nepsilon = 8\ndelta = 1e-6")
         file = FederationFile.load(cluster.path)
     assert file.agreed() == without
     assert b"privacy" not in without
+    assert (file.topics.scores, file.settings().answers("scores")) == (True, False)
     chosen = [file.settings([own]).privacy for own in ({}, {"privacy.epsilon": "2"})]
     assert [(p.epsilon, p.delta) for p in chosen] == [(8, 1e-6), (2, 1e-6)]
     with pytest.raises(InputError, match="greater than 0"):

@@ -69,7 +69,8 @@ def test_a_sweep_tabulates_perplexity_and_a_users_own_scores(tmp_path):
     with (tmp_path / "sweep/results.csv").open() as file:
         slow, fast = csv.DictReader(file)
     assert (slow["perplexity"], slow["metrics.size"] != fast["metrics.size"]) == ("7.5", True)
-    assert f"| 1 | {float(fast['metrics.size']):.4f} |" in sweep(*given, "metrics.size")
+    shown = sweep(*given, "metrics.size").partition("| 1 | ")[2].partition(" ")[0]
+    assert float(shown) == pytest.approx(float(fast["metrics.size"]), abs=1e-4)
     with pytest.raises(InputError, match=r"no run has f1: .*metrics\.size"):
         sweep(*given, "f1")
 

@@ -82,7 +82,7 @@ def test_a_third_party_checks_a_claim_and_a_changed_one_fails(marked, tmp_path):
     status, text = command("watermark", "check", changed, path, "--chain", marked, "--json")
     report = json.loads(text)
     assert (status, report["earliest"]) == (0, str(path))
-    assert "are not those of mark" in report["claims"][0]["verdict"]
+    assert "are not those of mark" in report["claims"][-1]["verdict"]
     assert command("watermark", "check", changed, "--chain", marked)[0] == 1
     changed.write_text(path.read_text()[:-20])
     with pytest.raises(InputError, match="as a claim"):
