@@ -17,7 +17,7 @@ class Columns(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
-    label: str
+    label: str = Field(min_length=1)
     classes: Annotated[list[str], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
     numbers: list[str] = Field(default=[], max_length=MAX_COLUMNS - 1)
     categories: dict[str, Annotated[list[str], Field(min_length=1)]] = {}

@@ -118,7 +118,9 @@ class Display:
         self.print("final " + ", ".join([*run.shown(), f"model {run.model_hash}"]))
         if len(run.rounds) < self._settings.rounds:
             stop = self._settings.stop
-            self.print(f"stopped early: {stop.patience} more models had no better {stop.score}")
+            self.print(
+                f"stopped early: by {stop.score}, too few sites preferred the last {stop.patience}"
+            )
         if best := best_of(run.rounds):
             tested = "".join(f", {score}" for score in best.shown())
             self.print(f"best by validation: round {best.round}{tested}")
