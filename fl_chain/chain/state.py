@@ -116,6 +116,10 @@ class Status:
         """No round runs, and none may open until the owner asks for more models."""
         return not (self.phase.running or self.is_tally) and self.commits >= self.models
 
+    def has_ended(self, final: "Status | None") -> bool:
+        """Whether this round has ended for good, given the status as of the last final block."""
+        return final is not None and final.round == self.round and not final.phase.running
+
     @property
     def deadlines(self) -> list[int]:
         """The times after which parties in this phase stop waiting; the last one ends it."""

@@ -87,8 +87,7 @@ class ClientTallies:
         tally that no edge starts."""
         status = self._status
         if status.phase.running or self.standing.asked >= federation.commits:
-            final = self._contract.confirmed(status, self._party.finality)
-            return final is None or final.round != status.round or final.phase.running
+            return not status.has_ended(self._contract.confirmed(status, self._party.finality))
         if self._unasked_since is None or self._unasked_since[0] != federation.commits:
             self._unasked_since = federation.commits, time.monotonic()
         return time.monotonic() < self._unasked_since[1] + federation.seating.deadlines.relay
@@ -98,9 +97,8 @@ class ClientTallies:
         earlier, status = self._status, self._contract.status()
         if (status.invitation, status.phase) != (earlier.invitation, earlier.phase):
             self.standing = self._contract.standing(status)
-            first = min(
-                self._unlogged_block, status.block
-            )  # a reorganisation may shorten the chain
+            # A reorganisation may shorten the chain.
+            first = min(self._unlogged_block, status.block)
             for commits, found in self._contract.validations(status, first).items():
                 logger.info("model %d: validation: %s", commits, found)
             self._unlogged_block = status.block + 1

@@ -97,8 +97,7 @@ def _await_end(owner: Party, tallies: TalliesContract) -> Status:
     said = None
     while True:
         status = tallies.status()
-        final = tallies.confirmed(status, owner.finality)
-        if final and final.round == status.round and not final.phase.running:
+        if status.has_ended(tallies.confirmed(status, owner.finality)):
             return status
         if said != status.round:
             said, seconds = status.round, status.seating.deadlines.upload

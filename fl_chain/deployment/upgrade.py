@@ -55,11 +55,11 @@ def upgrade(owner: Party, assignments: Sequence[str], artifacts: Path = SHIPPED)
         new = FederationContract(owner.node, served, artifacts)
     else:
         logger.info("waiting until the last round on the old contracts has ended, and is final")
-        _wait(owner, old, _has_ended)
+        _wait(owner, old, Status.has_ended)
         new = work.deploy_federation(owner, roster, artifacts)
     if (tallies := new.tallies) is None:
         if old.tallies:
-            _wait(owner, old.tallies, _has_ended)
+            _wait(owner, old.tallies, Status.has_ended)
         tallies = new.deploy_tallies(owner.identity)
     logger.info("waiting until the new contracts are final")
     _wait(owner, tallies, lambda *_: True)
@@ -78,10 +78,6 @@ def _with_gaps_filled(wanted: Membership) -> Membership:
         (ClientId(id_), Enrolment(Address((id_ + 1).to_bytes(20, "big")))) for id_ in range(count)
     )
     return replace(wanted, clients={**dict(vacant), **wanted.clients})
-
-
-def _has_ended(now: Status, final: Status) -> bool:
-    return final.round == now.round and not final.phase.running
 
 
 def _wait(

@@ -133,13 +133,15 @@ class TallyEdge(EdgeSteps):
         if (opened := open_totals(words, thresholds)) is None:
             return None
         totals = Totals.of(state.form, opening.sites, opening.pooled, opened)
+        encoded = totals.encode()
+        digest = sha256_of([encoded])
         if not status.commits:
-            state.store(totals.encode())  # before the vote, so that no committed sum is ever lost
-            return Result(sha256_of([totals.encode()]))
+            state.store(encoded)  # before the vote, so that no committed sum is ever lost
+            return Result(digest)
         found = conclude(
             totals, thresholds.hostile, not state.standing.best, state.topics.own_score
         )
-        return Result(sha256_of([totals.encode()]), found)
+        return Result(digest, found)
 
 
 def _oldest_needed(status: Status) -> int:
