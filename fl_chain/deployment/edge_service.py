@@ -70,7 +70,7 @@ def _serve(party: Party, listening: Listening, state: Path | None) -> None:
                 if party.follow_upgrade():
                     return
                 try:
-                    edge.finality = party.finality
+                    edge.wait_for(party.finality)
                     busy = driver.step()
                     if (edge.state.status.round, edge.state.status.phase) != seen:
                         if edge.state.status.round != seen[0]:

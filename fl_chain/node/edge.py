@@ -62,6 +62,12 @@ class Edge(EdgeSteps):
         """Whether the run has ended early, for want of a better model."""
         return bool(self.active_tallies and self.active_tallies.has_stopped(self.state.status))
 
+    def wait_for(self, finality: Finality) -> None:
+        """Changes when this edge takes a block to be final, in rounds and in tallies."""
+        self.finality = finality
+        if self.tallies:
+            self.tallies.finality = finality
+
     def prune(self) -> None:
         """Deletes the uploads, and with them the seeds, of all but the last two confirmed rounds;
         and of those too, once the federation has finished or stopped early. Viewing keys go when

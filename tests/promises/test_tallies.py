@@ -7,7 +7,8 @@ import pytest
 
 from fl_chain import LocalFederation
 from fl_chain.chain.contract import FederationContract
-from fl_chain.chain.development import fund, skip_time
+from fl_chain.chain.development import fund, mine, skip_time
+from fl_chain.chain.finality import Finality
 from fl_chain.chain.roster import Enrolment, RosterContract
 from fl_chain.chain.state import Phase
 from fl_chain.chain.tallies import Result
@@ -383,6 +384,25 @@ def test_after_an_early_stop_one_edge_cannot_make_the_others_pay_for_rounds(cons
     consent.asked = replace(consent.asked, patience=2)
     settle(federation.edges)
     assert federation.contract.status().phase == Phase.ABORTED
+
+
+def test_a_depth_that_is_raised_while_the_edges_run_holds_for_tallies_too(consortium):
+    federation, tallies = consortium.federation, consortium.tallies
+    consortium.train()
+    for edge in federation.edges:
+        edge.wait_for(Finality(50))
+    consortium.contract.ask_for_scores(consortium.owner)
+    status, answers = consortium.contract.status(), consortium.random_answers()
+    for site, client in enumerate(tallies.clients):
+        client.submit(FORM, lambda site=site: answers[site], status)
+    settle(tallies.edges)
+    assert consortium.contract.status().phase.running
+    assert not consortium.opened
+
+    for _ in range(3):
+        mine(federation.node, 50)
+        settle(tallies.edges)
+    consortium.check_last(answers, range(7))
 
 
 def made_up_sites(rng):
